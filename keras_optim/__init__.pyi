@@ -1,0 +1,30 @@
+from . import problems as problems
+from . import schedules as schedules
+from . import studies as studies
+from . import tracking as tracking
+from .convert import from_keras as from_keras
+from .convert import from_torch as from_torch
+from .core import ops as ops
+from .core import options as options
+from .core.optimizer import Optimizer as Optimizer
+from .core.rule import Slots as Slots
+from .core.rule import Step as Step
+from .core.rule import Update as Update
+from .optimizers import SGD as SGD
+from .optimizers import AdaBelief as AdaBelief
+from .optimizers import Adadelta as Adadelta
+from .optimizers import Adagrad as Adagrad
+from .optimizers import Adam as Adam
+from .optimizers import Adamax as Adamax
+from .optimizers import AdamW as AdamW
+from .optimizers import AdEMAMix as AdEMAMix
+from .optimizers import Lamb as Lamb
+from .optimizers import Lion as Lion
+from .optimizers import Momentum as Momentum
+from .optimizers import Nadam as Nadam
+from .optimizers import Nesterov as Nesterov
+from .optimizers import RAdam as RAdam
+from .optimizers import RMSprop as RMSprop
+from .optimizers import Yogi as Yogi
+
+__version__: str

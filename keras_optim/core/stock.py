@@ -1,0 +1,88 @@
+"""Where Keras' own optimizers keep their state, which they offer no public way to read."""
+
+from typing import Any
+
+import keras
+
+from keras_optim.backends.base import Variable
+
+_ADAM = {"first_moment": "_momentums", "second_moment": "_velocities"}
+
+#: For each class, our slot names and the attributes that list Keras' variables for them.
+SLOT_LISTS = {
+    "SGD": {"velocity": "momentums"},
+    "Adagrad": {"accumulator": "_accumulators"},
+    "RMSprop": {
+        "second_moment": "_velocities",
+        "first_moment": "_average_gradients",
+        "velocity": "_momentums",
+    },
+    "Adam": {**_ADAM, "max_second_moment": "_velocity_hats"},
+    "AdamW": {**_ADAM, "max_second_moment": "_velocity_hats"},
+    "Adamax": {"first_moment": "_m", "infinity_norm": "_u"},
+    "Nadam": _ADAM,
+    "Lamb": _ADAM,
+    "Adadelta": {"second_moment": "_accumulated_grads", "update_moment": "_accumulated_delta_vars"},
+    "Lion": {"first_moment": "_momentums"},
+}
+
+
+def algorithm(optimizer: Any) -> str | None:
+    """The name of one of the classes above, or None for any other, subclasses included."""
+    cls = type(optimizer)
+    return (
+        cls.__name__ if cls.__module__.startswith("keras.") and cls.__name__ in SLOT_LISTS else None
+    )
+
+
+def weights(optimizer: keras.Optimizer) -> list[Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def batch_counter(optimizer: keras.Optimizer) -> Variable:
+    """Counts micro-batches, where `iterations` counts updates."""
+    return optimizer._iterations
+
+
+def rate_source(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function behind `learning_rate`."""
+    return optimizer._learning_rate
+
+
+def decays(optimizer: keras.Optimizer, weight: Variable) -> bool:
+    return not optimizer._is_excluded_from_weight_decay(weight)
+
+
+def exclusions(optimizer: keras.Optimizer) -> tuple[list[str], set[Any]]:
+    """The name patterns and the weights' keys that `exclude_from_weight_decay` was given."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    keys = set(getattr(optimizer, "_exclude_from_weight_decay", ()))
+    return [pattern.pattern] if pattern else [], keys
+
+
+def state(optimizer: keras.Optimizer) -> dict[str, list[Variable]]:
+    """Lists of variables, one for each weight, under the names that our checkpoints use."""
+    attributes = {
+        **SLOT_LISTS.get(algorithm(optimizer) or "", {}),
+        "gradient_sum": "_accumulated_gradients",
+        "average": "_model_variables_moving_average",
+    }
+    lists = {name: list(getattr(optimizer, each, ())) for name, each in attributes.items()}
+    return {name: variables for name, variables in lists.items() if variables}
+
+
+def scalars(optimizer: keras.Optimizer) -> dict[str, Variable]:
+    return {"momentum_product": optimizer._u_product} if algorithm(optimizer) == "Nadam" else {}
+
+
+def optimizer_map(optimizer: keras.optimizers.MultiOptimizer) -> Any:
+    return optimizer._optimizer_map
+
+
+def unwrap(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
+    """The optimizers that do the updating, inside any wrappers."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return unwrap(optimizer.inner_optimizer)
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return list(optimizer.optimizers)
+    return [] if optimizer is None else [optimizer]

@@ -1,0 +1,27 @@
+"""One file for each algorithm: its formula, its slots and its rule."""
+
+import keras
+
+from keras_optim.optimizers.adabelief import AdaBelief
+from keras_optim.optimizers.adadelta import Adadelta
+from keras_optim.optimizers.adagrad import Adagrad
+from keras_optim.optimizers.adam import Adam
+from keras_optim.optimizers.adamax import Adamax
+from keras_optim.optimizers.adamw import AdamW
+from keras_optim.optimizers.ademamix import AdEMAMix
+from keras_optim.optimizers.lamb import Lamb
+from keras_optim.optimizers.lion import Lion
+from keras_optim.optimizers.nadam import Nadam
+from keras_optim.optimizers.radam import RAdam
+from keras_optim.optimizers.rmsprop import RMSprop
+from keras_optim.optimizers.sgd import SGD, Momentum, Nesterov
+from keras_optim.optimizers.yogi import Yogi
+
+#: Every optimizer by its lower-case name, for the command line and the shared tests.
+BY_NAME = {
+    cls.__name__.lower(): keras.saving.register_keras_serializable("keras_optim")(cls)
+    for cls in (
+        *(SGD, Momentum, Nesterov, Adagrad, RMSprop, Adadelta, Lion),
+        *(Adam, AdamW, Adamax, Nadam, RAdam, AdaBelief, Yogi, Lamb, AdEMAMix),
+    )
+}

@@ -1,0 +1,125 @@
+"""Learning-rate schedules. `step` counts finished updates from 0, never micro-batches."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+from keras.optimizers import schedules
+
+from keras_optim import checks
+from keras_optim.core import rate
+
+Schedule = schedules.LearningRateSchedule
+_register = keras.saving.register_keras_serializable("keras_optim")
+
+
+def step_decay(
+    learning_rate: float, every: int, factor: float = 0.5, steps_per_epoch: int | None = None
+) -> Schedule:
+    """`η₀·factor^⌊step / every⌋`. With `steps_per_epoch`, `every` counts epochs."""
+    period = checks.integer("every", every) * _epoch(steps_per_epoch)
+    factor = checks.real("factor", factor, above=0.0)
+    decay = schedules.ExponentialDecay(checks.real("learning_rate", learning_rate), 1, factor)
+    return Recount(decay, per=period)
+
+
+def exponential_decay(
+    learning_rate: float, k: float, steps_per_epoch: int | None = None
+) -> Schedule:
+    """`η₀·e^(−k·step)`. With `steps_per_epoch`, finished epochs take the place of steps."""
+    learning_rate, k = checks.real("learning_rate", learning_rate), checks.real("k", k)
+    # Written as a power of e^(−k), a small k would be lost when the base is rounded to float32.
+    lifetime, base = (1 / k, math.exp(-1)) if k else (1.0, 1.0)
+    return _in_epochs(schedules.ExponentialDecay(learning_rate, lifetime, base), steps_per_epoch)
+
+
+def inverse_time_decay(
+    learning_rate: float, k: float, steps_per_epoch: int | None = None
+) -> Schedule:
+    """`η₀ / (1 + k·step)`. With `steps_per_epoch`, finished epochs take the place of steps."""
+    learning_rate, k = checks.real("learning_rate", learning_rate), checks.real("k", k)
+    return _in_epochs(schedules.InverseTimeDecay(learning_rate, 1, k), steps_per_epoch)
+
+
+def linear_warmup(learning_rate: Any, steps: int) -> Schedule:
+    """`η(step)·min(1, (step + 1) / steps)`, where `learning_rate` is a number or a schedule."""
+    return LinearWarmup(learning_rate, steps)
+
+
+def bias_correction(learning_rate: Any, beta_1: float = 0.9, beta_2: float = 0.999) -> Schedule:
+    """`η(step)·√(1−β₂ᵗ) / (1−β₁ᵗ)` with `t = step + 1`: Adam's correction, as a schedule."""
+    return BiasCorrection(learning_rate, beta_1, beta_2)
+
+
+def _epoch(steps_per_epoch: int | None) -> int:
+    return 1 if steps_per_epoch is None else checks.integer("steps_per_epoch", steps_per_epoch)
+
+
+def _in_epochs(schedule: Schedule, steps_per_epoch: int | None) -> Schedule:
+    return schedule if steps_per_epoch is None else Recount(schedule, per=_epoch(steps_per_epoch))
+
+
+class _Derived(Schedule):
+    """A schedule made from a number or another schedule, and from the settings in its config."""
+
+    def __init__(self, learning_rate: Any, **settings: Any) -> None:
+        self.learning_rate = rate.check(learning_rate)
+        self.settings = settings
+
+    def base(self, step: Any) -> Any:
+        if not callable(self.learning_rate):
+            return self.learning_rate
+        return rate.Rate(self.learning_rate).at(step)
+
+    def get_config(self) -> dict[str, Any]:
+        learning_rate = keras.saving.serialize_keras_object(self.learning_rate)
+        return {"learning_rate": learning_rate, **self.settings}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Schedule:
+        learning_rate = keras.saving.deserialize_keras_object(config["learning_rate"])
+        return cls(**{**config, "learning_rate": learning_rate})
+
+
+@_register
+class Recount(_Derived):
+    """`η(⌊step / per⌋·times + offset)`.
+
+    Keras' `staircase` divides in float32, where XLA can put a boundary one step late.
+    """
+
+    def __init__(self, learning_rate: Any, per: int = 1, times: int = 1, offset: int = 0) -> None:
+        super().__init__(learning_rate, per=per, times=times, offset=offset)
+
+    def __call__(self, step: Any) -> Any:
+        periods = ops.convert_to_tensor(step) // self.settings["per"]
+        return self.base(periods * self.settings["times"] + self.settings["offset"])
+
+
+@_register
+class LinearWarmup(_Derived):
+    def __init__(self, learning_rate: Any, steps: int) -> None:
+        super().__init__(learning_rate, steps=checks.integer("steps", steps))
+
+    def __call__(self, step: Any) -> Any:
+        progress = (ops.cast(step, "float32") + 1) / self.settings["steps"]
+        return ops.multiply(ops.minimum(progress, 1.0), self.base(step))
+
+
+@_register
+class BiasCorrection(_Derived):
+    def __init__(self, learning_rate: Any, beta_1: float, beta_2: float) -> None:
+        super().__init__(
+            learning_rate,
+            beta_1=checks.real("beta_1", beta_1, below=1.0),
+            beta_2=checks.real("beta_2", beta_2, below=1.0),
+        )
+
+    def __call__(self, step: Any) -> Any:
+        count = ops.cast(step, "float32") + 1
+        first, second = (
+            -ops.expm1(count * (math.log(beta) if beta else -math.inf))
+            for beta in (self.settings["beta_1"], self.settings["beta_2"])
+        )
+        return ops.multiply(ops.sqrt(second) / first, self.base(step))

@@ -83,6 +83,10 @@ class Backend(ABC):
         """Cast down in a way that no compiler cancels against a later cast up."""
         return self.cast(tensor, dtype)
 
+    def divide(self, tensor: Tensor, scalar: Tensor) -> Tensor:
+        # XLA would store a quotient that is used twice, where it recomputes a product.
+        return tensor * (1 / scalar)
+
     def average(self, old: Tensor, new: Tensor, decay: Any) -> Tensor:
         return decay.keep * old + decay.complement * (new - decay.drop * old)
 
@@ -207,9 +211,11 @@ class Backend(ABC):
 
     # Observing
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Make a pure function of tensors cheap to call many times."""
-        return function
+    @abstractmethod
+    def compile_reader(
+        self, function: Callable[..., Tensor], variables: Sequence[Variable]
+    ) -> Callable[..., Tensor]:
+        """Make a function that reads `variables`, and writes none, cheap to call many times."""
 
     def copy(self, tensor: Tensor) -> Tensor:
         """A tensor that later steps neither change nor free."""

@@ -101,8 +101,15 @@ class Jax(Backend):
         for variables, gradient in zip(job.variables, job.gradients, strict=True):
             self.write_all(variables, advance(self.read_all(variables), gradient, job.scalars))
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(function)
+    def compile_reader(
+        self, function: Callable[..., Tensor], variables: Sequence[Variable]
+    ) -> Callable[..., Tensor]:
+        @jax.jit
+        def pure(values: list[Tensor], *arguments: Any) -> Tensor:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                return function(*arguments)
+
+        return lambda *arguments: pure([variable.value for variable in variables], *arguments)
 
     def watch(self, model: keras.Model, variables: Sequence[Variable]) -> Callable[[], list[float]]:
         # `state_sync` reassigns every variable of the model; this looks up just the ones wanted.

@@ -35,6 +35,10 @@ class TensorFlow(Backend):
         rounded = tf.cast(tensor, dtype)
         return xla.optimization_barrier(rounded)[0] if _in_xla() else rounded
 
+    def divide(self, tensor: Tensor, scalar: Tensor) -> Tensor:
+        # Grappler would merge a second factor with the first, and their product may underflow.
+        return super().divide(tensor, scalar) if _in_xla() else tensor / scalar
+
     def squared_norms(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
         return 2 * tf.stack([tf.nn.l2_loss(self.cast(tensor, dtype)) for tensor in tensors])
 
@@ -140,8 +144,13 @@ class TensorFlow(Backend):
         else:
             tensorflow_update.run(job)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_reader(
+        self, function: Callable[..., Tensor], variables: Sequence[Variable]
+    ) -> Callable[..., Tensor]:
         return tf.function(function, autograph=False)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor  # A variable copies its buffer before it writes to one that is shared.
 
     def watch(self, model: keras.Model, variables: Sequence[Variable]) -> Callable[[], list[float]]:
         watched = [raw(variable) for variable in variables]

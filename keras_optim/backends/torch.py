@@ -15,7 +15,7 @@ from keras_optim.backends.base import Backend, Job, Rows, Scalars, Tensor, Varia
 from keras_optim.backends.torch_program import FUNCTIONS, Term
 
 _HOST_SCALAR = (int, float, np.generic, np.ndarray)
-_SUMMED_AT_ONCE = 65_536
+_SUMMED_AT_ONCE = 4_096
 
 
 def _is_on_host(tensor: Tensor) -> bool:
@@ -33,8 +33,10 @@ def _squared_norms_on_cpu(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tens
     norms = iter(torch._foreach_norm(short, 2, dtype=dtype) if short else ())
 
     def long_norm(tensor: Tensor) -> Tensor:
-        pieces = (piece.to(dtype) for piece in tensor.ravel().split(_SUMMED_AT_ONCE))
-        return torch.stack([torch.dot(piece, piece) for piece in pieces]).sum().sqrt()
+        flat = tensor.ravel()
+        whole = flat.numel() // _SUMMED_AT_ONCE * _SUMMED_AT_ONCE
+        pieces = (flat[:whole].view(-1, _SUMMED_AT_ONCE), flat[None, whole:])
+        return torch.cat([torch.linalg.vector_norm(p, dim=1, dtype=dtype) for p in pieces]).norm()
 
     pairs = zip(tensors, is_short, strict=True)
     return torch.stack([next(norms) if short else long_norm(t) for t, short in pairs]).square()
@@ -176,7 +178,9 @@ class Torch(Backend):
         if not (job.fused and _may_mutate() and torch_update.run(job)):
             super().update(job)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_reader(
+        self, function: Callable[..., Tensor], variables: Sequence[Variable]
+    ) -> Callable[..., Tensor]:
         return torch.no_grad()(function)
 
     def copy(self, tensor: Tensor) -> Tensor:

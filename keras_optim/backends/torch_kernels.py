@@ -13,27 +13,34 @@ Columns = dict[str, list[Tensor]]
 
 
 class Fused(NamedTuple):
-    """`run` updates in place, given gradients that are already multiplied by `gradient_factor`."""
-
+    #: Updates the tensors in place.
     run: Callable[[Columns], None]
-    gradient_factor: float = 1.0
+    #: Whether it applies decoupled weight decay.
     shrinks: bool = False
+    #: Whether it reads each tensor once, so that blocks would gain nothing.
+    single_pass: bool = True
+    #: Whether it walks raw memory, whatever the strides and dtypes.
+    needs_packing: bool = True
 
 
-def choose(kernel: Kernel | None, shrinkage: float, device: torch.device) -> Fused | None:
-    """The kernel that computes this rule on this device, if PyTorch has one."""
-    if kernel is None or device.type not in ("cpu", "cuda"):
+def choose(kernel: Kernel | None, shrinkage: float, like: Tensor) -> Fused | None:
+    """The kernel that computes this rule for weights like this one, if PyTorch has one."""
+    if kernel is None or not (like.is_cpu or like.is_cuda):
         return None
     match kernel.name, kernel.arguments:
         case "descent", {"learning_rate": rate}:
-            return Fused(lambda c: torch._foreach_add_(c["weight"], c["gradient"], alpha=-rate))
+            return Fused(lambda columns: _descend(columns, rate), needs_packing=False)
         case "momentum", arguments if arguments["momentum"]:
-            return _momentum(arguments)
-        case "adagrad", arguments if device.type == "cpu":
-            return _adagrad(arguments, device)
+            return _momentum(arguments, like)
+        case "adagrad", arguments if like.is_cpu:
+            return _adagrad(arguments, like.device)
         case "adam", arguments:
-            return _adam(arguments, shrinkage, device)
+            return _adam(arguments, shrinkage, like.device)
     return None
+
+
+def _descend(columns: Columns, rate: float) -> None:
+    torch._foreach_add_(columns["weight"], columns["gradient"], alpha=-rate)
 
 
 @functools.cache
@@ -42,25 +49,27 @@ def _late_step(device: torch.device) -> Tensor:
     return torch.full((), 1e30, dtype=torch.float32, device=device)
 
 
-def _momentum(arguments: Scalars) -> Fused:
-    rate, inside = arguments["learning_rate"], arguments["inside"]
+def _momentum(arguments: Scalars, like: Tensor) -> Fused | None:
+    rate, momentum, nesterov = (arguments[key] for key in ("learning_rate", "momentum", "nesterov"))
 
-    def run(columns: Columns) -> None:
-        torch._fused_sgd_(
-            columns["weight"],
-            columns["gradient"],
-            columns["velocity"],
-            lr=-1.0 if inside else rate,
-            momentum=arguments["momentum"],
-            nesterov=arguments["nesterov"],
-            weight_decay=0.0,
-            dampening=0.0,
-            maximize=False,
-            is_first_step=False,
-        )
+    def run(columns: Columns, **settings: float) -> None:
+        tensors = (columns[name] for name in ("weight", "gradient", "velocity"))
+        fixed = {"weight_decay": 0.0, "maximize": False, "is_first_step": False}
+        torch._fused_sgd_(*tensors, momentum=momentum, **settings, **fixed)
 
-    # The kernel keeps the rate outside the velocity; to get it inside, it goes into the gradient.
-    return Fused(run, gradient_factor=-rate if inside else 1.0)
+    if not arguments["inside"]:
+        return Fused(functools.partial(run, lr=rate, dampening=0.0, nesterov=nesterov))
+    # The kernel adds `(1 − dampening)·g` to the velocity, so a dampening of 1 + η puts the rate
+    # inside. The CPU kernel subtracts in double precision, which gives η back to float32's.
+    if not (like.is_cpu and like.dtype == torch.float32 and rate > 1e-8):
+        return None
+
+    def run_inside(columns: Columns) -> None:
+        run(columns, lr=-momentum if nesterov else -1.0, dampening=1 + rate, nesterov=False)
+        if nesterov:
+            _descend(columns, rate)
+
+    return Fused(run_inside, single_pass=not nesterov)
 
 
 def _adagrad(arguments: Scalars, device: torch.device) -> Fused:

@@ -30,46 +30,62 @@ def run(job: Job) -> bool:
     layout = job.recipe.cache.get("layout")
     if layout is None or layout.variables is not job.variables:
         layout = job.recipe.cache["layout"] = _Layout(job)
-    if not layout.is_plain():
+    if not layout.are_parameters:
         return False
-
-    # The kernels walk raw memory, whatever the strides and dtypes.
-    dtype = layout.like.dtype
-    gradients = [
-        g if g.dtype is dtype and g.is_contiguous() else g.to(dtype).contiguous()
-        for g in job.gradients
-    ]
-    columns = {**layout.columns, "gradient": gradients}
     shrinkage = job.scalars["shrinkage"] if job.recipe.shrinks else 0.0
-    fused = torch_kernels.choose(job.kernel(), shrinkage, layout.like.device)
+    fused = torch_kernels.choose(job.kernel(), shrinkage, layout.like)
     if fused and shrinkage and not fused.shrinks:
         fused = None
-    if fused and fused.gradient_factor == 1 and not job.recipe.alters_gradient:
+    at_once = fused and fused.single_pass and not job.recipe.alters_gradient
+    columns = {**layout.columns, "gradient": job.gradients}
+    if not (fused and at_once) or fused.needs_packing:
+        if not all(map(torch.Tensor.is_contiguous, columns["weight"])):
+            return False
+        dtype = layout.like.dtype
+        columns["gradient"] = [
+            g if g.dtype is dtype and g.is_contiguous() else g.to(dtype).contiguous()
+            for g in job.gradients
+        ]
+
+    if fused is None:
+        _run_rule(job, layout, columns)
+    elif at_once:
         fused.run(columns)
     else:
-        _run_in_blocks(job, layout, columns, fused)
+        _run_kernel_in_blocks(job, layout, columns, fused)
     return True
 
 
-def _run_in_blocks(job: Job, layout: "_Layout", columns: Columns, fused: Fused | None) -> None:
+def _run_rule(job: Job, layout: "_Layout", columns: Columns) -> None:
     inputs = {name: Term(Node(None)) for name in columns}
     values = {name: inputs[name] for name in layout.columns}
     rule = Program(inputs, job.recipe.advance(values, inputs["gradient"], job.scalars))
     for bundle in layout.bundles:
-        bundle.run(rule, columns, layout)
-    if fused is None:
-        for block in layout.blocks(columns):
-            layout.execute(rule, block)
-        return
-
-    gradient = job.recipe.gradient(inputs["gradient"], inputs["weight"], job.scalars)
-    prepare = Program(
-        {**inputs, "prepared": Term(Node(None))}, {"prepared": gradient * fused.gradient_factor}
-    )
+        members = bundle.members(columns)
+        for name, results in bundle.execute(rule, members, layout).items():
+            torch._foreach_copy_(members[name], results)
     for block in layout.blocks(columns):
-        prepared = layout.spare("prepared", block["weight"].numel())
-        layout.execute(prepare, {**block, "prepared": prepared})
-        fused.run({name: [part] for name, part in block.items()} | {"gradient": [prepared]})
+        layout.execute(rule, block)
+
+
+def _run_kernel_in_blocks(job: Job, layout: "_Layout", columns: Columns, fused: Fused) -> None:
+    """The caller's gradients are left alone: altered ones go to scratch memory."""
+    alter = None
+    if job.recipe.alters_gradient:
+        inputs = {name: Term(Node(None)) for name in ("weight", "gradient", "altered")}
+        altered = job.recipe.gradient(inputs["gradient"], inputs["weight"], job.scalars)
+        alter = Program(inputs, {"altered": altered})
+    for bundle in layout.bundles:
+        members = bundle.members(columns)
+        if alter:
+            members["gradient"] = bundle.execute(alter, members, layout)["altered"]
+        fused.run(members)
+    for block in layout.blocks(columns):
+        if alter:
+            scratch = layout.spare("altered", block["weight"].numel())
+            layout.execute(alter, {**block, "altered": scratch})
+            block["gradient"] = scratch
+        fused.run({name: [part] for name, part in block.items()})
 
 
 class _Layout:
@@ -82,7 +98,8 @@ class _Layout:
         }
         weights = self.columns["weight"]
         self.like = weights[0]
-        self._are_parameters = all(type(weight) is torch.nn.Parameter for weight in weights)
+        #: False for sharded and fake weights, which are not plain memory.
+        self.are_parameters = all(type(weight) is torch.nn.Parameter for weight in weights)
         self._block = CPU_BLOCK * torch.get_num_threads() if self.like.is_cpu else DEVICE_BLOCK
         self._capacity = min(self._block, sum(weight.numel() for weight in weights))
         self._buffers: dict[str | int, Tensor] = {}
@@ -94,10 +111,6 @@ class _Layout:
                     self.bundles.append(_Bundle())
                 self.bundles[-1].add(index, weight)
 
-    def is_plain(self) -> bool:
-        """False for sharded, fake and strided weights, whose memory is not one run of values."""
-        return self._are_parameters and all(map(torch.Tensor.is_contiguous, self.columns["weight"]))
-
     def spare(self, name: str | int, size: int) -> Tensor:
         if name not in self._buffers:
             self._buffers[name] = self.like.new_empty(self._capacity)
@@ -105,7 +118,8 @@ class _Layout:
 
     def blocks(self, columns: Columns) -> Iterator[Block]:
         for index in self._large:
-            split = (column[index].view(-1).split(self._block) for column in columns.values())
+            flat = [column[index].view(-1) for column in columns.values()]
+            split = [t.split(self._block) if t.numel() > self._block else (t,) for t in flat]
             for parts in zip(*split, strict=True):
                 yield dict(zip(columns, parts, strict=True))
 
@@ -116,7 +130,7 @@ class _Layout:
 
 
 class _Bundle:
-    """Small tensors that are copied into one block, updated there and copied back."""
+    """Small tensors that are copied into one block and worked on there."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -129,14 +143,17 @@ class _Bundle:
         self._indices.append(index)
         self._shapes.append(weight.shape)
 
-    def run(self, program: Program, columns: Columns, layout: _Layout) -> None:
+    def members(self, columns: Columns) -> Columns:
+        return {name: [column[i] for i in self._indices] for name, column in columns.items()}
+
+    def execute(self, program: Program, members: Columns, layout: _Layout) -> Columns:
+        """Run the program on copies of the members, and return the copies that it wrote."""
         block = {name: layout.spare(name, self.size) for name in program.reads}
-        members = {name: [columns[name][index] for index in self._indices] for name in block}
         for name, flat in block.items():
             if name not in self._views:
                 parts = flat.split([shape.numel() for shape in self._shapes])
                 self._views[name] = list(map(torch.Tensor.view, parts, self._shapes))
-            torch._foreach_copy_(self._views[name], members[name])
+            if name in members:
+                torch._foreach_copy_(self._views[name], members[name])
         layout.execute(program, block)
-        for name in program.writes:
-            torch._foreach_copy_(members[name], self._views[name])
+        return {name: self._views[name] for name in program.writes}

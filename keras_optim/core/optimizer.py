@@ -146,7 +146,7 @@ class Optimizer(keras.optimizers.Optimizer):
         elif restructured and state.is_traced:
             obstacle = "the training step has been compiled without it"
         else:
-            state.hyperparameters.assign(np.asarray(settings.encode(), state.dtype))
+            self._write_hyperparameters()
             if restructured:
                 state.plan(self)
             return
@@ -159,6 +159,10 @@ class Optimizer(keras.optimizers.Optimizer):
     def _store(self, values: dict[str, Any]) -> None:
         self._settings.values.update(values)
         vars(self).update(values)
+
+    def _write_hyperparameters(self) -> None:
+        state = self._built_state()
+        state.hyperparameters.assign(np.asarray(self._settings.encode(), state.dtype))
 
     def _require_access(self, name: str) -> None:
         if backend.is_lent(self._iterations):

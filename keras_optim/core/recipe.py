@@ -65,7 +65,7 @@ class Recipe:
         if self.scales:
             gradient = gradient * scalars["gradient_scale"]
             if "clip_divisor" in scalars:
-                gradient = gradient / scalars["clip_divisor"]
+                gradient = backend.divide(gradient, scalars["clip_divisor"])
         if self.clips_values:
             limit = scalars["clipvalue"]
             gradient = ops.minimum(ops.maximum(gradient, -limit), limit)

@@ -4,7 +4,7 @@ import pytest
 
 import keras_optim
 from keras_optim.optimizers import BY_NAME
-from tests.helpers import array, descend, stepper, tensor, weight, x64
+from tests.helpers import BACKEND, array, descend, stepper, tensor, weight, x64
 from tests.optimizers.cases import every_optimizer
 
 BFLOAT16_STEP = 2.0**-9
@@ -82,10 +82,12 @@ def test_zero_gradient_with_zero_epsilon_does_not_move(name):
 
 @pytest.mark.parametrize("clipping", ["clipnorm", "global_clipnorm"])
 @pytest.mark.parametrize("gradient", [1e20, 3e38])
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_clipping_a_gradient_whose_square_overflows(clipping, gradient, compiled):
+@pytest.mark.parametrize(("compiled", "xla"), [(False, False), (True, False), (True, True)])
+def test_clipping_a_gradient_whose_square_overflows(clipping, gradient, compiled, xla):
     huge, modest = weight([1.0] * 4), weight(1.0)
-    step = stepper(keras_optim.SGD(0.1, **{clipping: 1}), [huge, modest], compiled)
+    step = stepper(
+        keras_optim.SGD(0.1, **{clipping: 1}), [huge, modest], compiled, xla and BACKEND != "torch"
+    )
     step([tensor([gradient] * 4), tensor(2.0)])
     assert array(huge) == pytest.approx(0.95, rel=1e-6)
     assert array(modest) == pytest.approx(0.9 if clipping == "clipnorm" else 1.0, rel=1e-6)

@@ -1,0 +1,49 @@
+"""`KERAS_BACKEND=jax python -m benchmarks [SECTION ...]` prints Markdown tables."""
+
+import argparse
+import importlib
+import importlib.util
+import os
+
+from benchmarks.cases import CASES
+
+#: Each section is a function of that name, in this module.
+SECTIONS = {
+    "dense": "steps",
+    "adam_limits": "steps",
+    "first_call": "steps",
+    "sparse": "steps",
+    "memory": "memory",
+    "whole_fit": "training",
+    "logger": "tracked",
+    "study": "tracked",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}")
+    parser.add_argument("--optimizers", nargs="+", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"unknown section: {', '.join(unknown)}")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+    import keras
+
+    from keras_optim.backends.active import backend
+
+    name = keras.config.backend()
+    print(f"\n## {name} {importlib.import_module(name).__version__}, Keras {keras.__version__}")
+    print(f"\nOn {backend.device_name()}, with {os.cpu_count()} CPU cores.")
+    for section in arguments.sections or SECTIONS:
+        if SECTIONS[section] == "tracked" and importlib.util.find_spec("mlflow") is None:
+            print(f"\nSkipped `{section}`, which needs MLflow.")
+            continue
+        module = importlib.import_module(f"benchmarks.{SECTIONS[section]}")
+        getattr(module, section)(arguments.optimizers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Peak memory that steps need beyond weights, gradients and slots. Reads Linux's `/proc`."""
+
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+from benchmarks.cases import CASES, SHAPES
+from benchmarks.steps import makers
+from benchmarks.timing import table
+from keras_optim.backends.active import backend
+
+
+def _megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def _extra_memory(make):
+    step = make()
+    step()  # Slots appear, and compilers finish.
+    step()
+    gc.collect()
+    # Hand freed memory back and restart the peak, so that the steps' own requests show.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _megabytes("VmRSS")
+    for _ in range(3):
+        step()
+    return _megabytes("VmHWM") - before
+
+
+def memory(names):
+    if backend.device_name() != "cpu" or not Path("/proc/self/clear_refs").exists():
+        print("\nMemory is measured on a CPU under Linux only.")
+        return
+    rows = []
+    for name in [name for name in ("Nesterov", "RMSprop", "Adam") if name in names]:
+        used = {who: _extra_memory(m) for who, m in makers(CASES[name], SHAPES["large"]).items()}
+        ours = used.pop("ours")
+        rows.append([name, f"{ours:.0f}", ", ".join(f"{who} {mb:.0f}" for who, mb in used.items())])
+    table("Peak memory during a large step, in MB", ["optimizer", "ours", "peers"], rows)

@@ -1,0 +1,3 @@
+from keras_optim.cli import main
+
+raise SystemExit(main())

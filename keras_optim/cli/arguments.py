@@ -1,0 +1,150 @@
+"""The command line's grammar."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import keras_optim
+from keras_optim.cli.environment import BACKENDS
+from keras_optim.tracking.links import DEFAULT_PORT
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        # Defaults stay with the functions that are called.
+        super().__init__(**kwargs, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        without_credentials = re.sub(r"://\S*@", "://", message)
+        self.exit(2, f"keras-optim: error: {without_credentials}\n")
+
+
+def _number(kind: type, wanted: str, fits: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text.replace("−", "-"))
+        except ValueError:
+            value = math.nan
+        if not fits(value):
+            raise argparse.ArgumentTypeError(f"'{text}' is not {wanted}")
+        return value
+
+    return parse
+
+
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parse_all(text: str) -> list[Any]:
+        if comma := re.search(r"(?<![\d.eE+-])\d+,0\d+|(?<![\d.eE+-])0,9\d*(?![\d.])", text):
+            raise argparse.ArgumentTypeError(
+                f"'{comma[0]}' looks like a decimal comma: use a point"
+            )
+        return [parse(item) for item in re.split(r"[,;\s]+", text.strip("[]() ")) if item]
+
+    return parse_all
+
+
+class _Extend(argparse.Action):
+    """Joins `1e-4,1e-3`, `1e-4, 1e-3` and `1e-4 1e-3` into one list."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        joined = [*getattr(namespace, self.dest, []), *(item for part in values for item in part)]
+        if not joined:
+            parser.error(f"argument {option}: needs at least one value")
+        setattr(namespace, self.dest, joined)
+
+
+def _whole(low: int, high: int) -> Callable[[str], int]:
+    return _number(int, f"a whole number from {low} to {high:,}", lambda n: low <= n <= high)
+
+
+def _add_store(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tracking-uri", metavar="URI", help="default: $MLFLOW_TRACKING_URI, or mlruns/mlflow.db")
+    add("--experiment", metavar="NAME", help="the MLflow experiment (new studies: keras-optim)")
+
+
+def _add_study(parser: argparse.ArgumentParser, problem: str) -> None:
+    add = parser.add_argument
+
+    def add_list(flag: str, parse: Callable[[str], Any], help: str) -> None:
+        add(flag, type=_list_of(parse), nargs="+", action=_Extend, metavar="A,B", help=help)
+
+    rate = _number(float, "a positive, finite number", lambda rate: 0 < rate < math.inf)
+    beta = _number(float, "a number from 0 up to, but not including, 1", lambda b: 0 <= b < 1)
+    add(
+        "--problem",
+        help="digits-vae, digits-classifier, path/to/file.py:function or package.module:function "
+        f"(default: {problem})",
+    )
+    add_list("--learning-rates", rate, "default: 1e-4,3e-4,...,1e-1")
+    add_list("--beta-1", beta, "one value, or several to sweep")
+    add_list("--beta-2", beta, "one value, or several to sweep")
+    add_list("--schedules", str.lower, "constant, step, exponential, inverse_time, linear, cosine")
+    add_list("--warmup", _whole(0, 10**9), "updates of linear warm-up")
+    add("--seeds", type=_whole(1, 25_000), metavar="N", help="how many seeds (default: 3)")
+    add("--epochs", type=_whole(1, 5_000_000), metavar="N", help="default: the problem's own")
+    add(
+        "--extend",
+        type=_whole(0, 20),
+        metavar="N",
+        help="the most rates to add past an edge of the grid where a best rate lies (default: 3)",
+    )
+    add("--backend", type=str.lower, choices=BACKENDS, help="default: Keras', or one installed")
+    add("--workers", type=_whole(1, 256), metavar="N", help="train in N local processes")
+    add("--ray", metavar="ADDRESS", help="train on a Ray cluster")
+    gpus = _number(float, "a number ≥ 0", lambda count: 0 <= count < math.inf)
+    add("--gpus-per-run", type=gpus, metavar="N", help="on Ray (default: 1 if it has any)")
+    add("--output", metavar="FOLDER", help="where the figure goes (default: results)")
+    add("--dry-run", action="store_true", help="print the plan's size and stop")
+    _add_store(parser)
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="keras-optim", description="Fair optimizer studies, tracked in MLflow.")
+    root.add_argument("--version", action="version", version=keras_optim.__version__)
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=help, description=help)
+
+    ablate = command("ablate", "train each bias-correction mode over learning rates and seeds")
+    ablate.add_argument("--optimizer", metavar="NAME[:OPTION=VALUE,...]", help="default: adam")
+    ablate.add_argument(
+        "--controls", action="store_true", help="add uncorrected arms with warm-up and a schedule"
+    )
+    _add_study(ablate, "digits-vae")
+
+    compare = command("compare", "compare optimizers with the first, each at its own best rate")
+    compare.add_argument(
+        "optimizers", nargs="+", metavar="OPTIMIZER", help="such as adam or rmsprop:momentum=0.9"
+    )
+    _add_study(compare, "digits-classifier")
+
+    report = command("report", "rebuild a study's report from the store, without training")
+    report.add_argument(
+        "--output",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help=".html, .csv or .json; may be repeated (default: all three, in results/)",
+    )
+    report.add_argument(
+        "--target-loss",
+        type=_number(float, "a finite number", math.isfinite),
+        metavar="LOSS",
+        help="the validation loss to count steps to",
+    )
+
+    ui = command("ui", "start MLflow on loopback, and link to a study's loss curves")
+    ui.add_argument("--port", type=_whole(1, 65_535), default=DEFAULT_PORT, help="default: 5000")
+    for reader in (report, ui):
+        reader.add_argument("--study", metavar="ID", help="default: the one that ran last")
+        _add_store(reader)
+
+    deliver = command("deliver", "send the points that MLflowLogger saved during an outage")
+    deliver.add_argument("folder", type=Path)
+    deliver.add_argument("--tracking-uri", metavar="URI", help="default: where they were bound")
+    return root

@@ -1,0 +1,6 @@
+"""Fair comparisons of optimizers: problem → plan → runs in MLflow → statistics → report."""
+
+import lazy_loader
+
+# Reading a study back needs no Keras, so it must not wait for it.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,153 @@
+"""A digest of all that decides a study's results, so that changed work never reuses old ones.
+
+Keras' configs won't do: they hold names that are numbered per process, and leave out code.
+"""
+
+import functools
+import hashlib
+import json
+import sys
+import sysconfig
+import types
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_optim.backends import base_loop
+from keras_optim.studies import data
+from keras_optim.studies.problem import Problem
+
+_INSTALLED = tuple(sysconfig.get_paths()[key] for key in ("stdlib", "purelib", "platlib"))
+
+
+def of_study(problem: Problem, settings: Any) -> str:
+    model = problem.model_for(seed=0)
+    parts = [
+        data.digest([problem.train, problem.validation]),
+        data.digest([variable.numpy() for variable in model.variables]),
+        [(bool(w.trainable), w.constraint, w.regularizer) for w in model.weights],
+        (problem.name, model, problem.loss, problem.metrics, problem.batch_size, model.jit_compile),
+        (keras.config.backend(), keras.__version__, settings),
+    ]
+    return hashlib.sha256(json.dumps(_Describer().describe(parts)).encode()).hexdigest()[:12]
+
+
+def _is_installed(module_name: str | None) -> bool:
+    """Libraries are known by name; the user's own code is read."""
+    path = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
+    return module_name in sys.builtin_module_names or path.startswith(_INSTALLED)
+
+
+@functools.cache
+def _keras_attributes() -> frozenset[str]:
+    """Keras' bookkeeping on any layer or model, such as names, caches and compile state."""
+    model = keras.Model(inputs := keras.Input((1,)), keras.layers.Identity()(inputs))
+    model.compile(None, "mse", metrics=["mse"])
+    sequential = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    return frozenset({*vars(model), *vars(sequential)} - {"activity_regularizer"})
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, Any]] = {}
+
+    def describe(self, value: Any) -> Any:
+        if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
+            return repr(value)
+        if isinstance(value, list | tuple):
+            return [self.describe(item) for item in value]
+        if isinstance(value, dict):
+            return [[self.describe(key), self.describe(item)] for key, item in value.items()]
+        if isinstance(value, set | frozenset):
+            return sorted(json.dumps(_Describer().describe(item)) for item in value)
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = (len(self._seen), value)  # Kept alive, so its id is not reused.
+        return self._describe_object(value)
+
+    def _describe_object(self, value: Any) -> Any:
+        if isinstance(value, keras.Variable):
+            return [list(value.shape), value.dtype]
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return data.digest(value)
+        if keras.ops.is_tensor(value):
+            return data.digest(keras.ops.convert_to_numpy(value))
+        if isinstance(value, types.ModuleType):
+            return value.__name__
+        if isinstance(value, types.CodeType):
+            return self.describe([value.co_code, value.co_names, value.co_consts])
+        if isinstance(value, types.MethodType):
+            return self.describe([value.__func__, value.__self__])
+        if isinstance(value, functools.partial):
+            return self.describe([value.func, value.args, value.keywords])
+        if isinstance(value, property):
+            return self.describe(value.fget)
+        if isinstance(value, type):
+            return [self._describe_class(base) for base in value.__mro__]
+        if isinstance(value, types.FunctionType):
+            return self._describe_function(value)
+        if isinstance(value, keras.Operation):
+            return self._describe_operation(value)
+        if hasattr(value, "__wrapped__"):
+            return self.describe(value.__wrapped__)
+        return self._describe_instance(value)
+
+    def _describe_class(self, cls: type) -> Any:
+        if _is_installed(cls.__module__):
+            return cls.__qualname__
+        wanted = ("__init__", "__call__")
+        members = {
+            k: v for k, v in vars(cls).items() if k in wanted or not k.startswith(("__", "_abc"))
+        }
+        return self.describe(members)
+
+    def _describe_function(self, function: types.FunctionType) -> Any:
+        if hasattr(function, "__wrapped__"):
+            return self.describe(function.__wrapped__)
+        cells = [
+            cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
+        ]
+        if _is_installed(function.__module__):
+            return self.describe([function.__module__, function.__qualname__, cells])
+        names, pending = [], [function.__code__]
+        while pending:
+            names += (code := pending.pop()).co_names
+            pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+        used = [function.__globals__[name] for name in names if name in function.__globals__]
+        # `helpers.SCALE` shows up as two names.
+        own = [m for m in used if isinstance(m, types.ModuleType) and not _is_installed(m.__name__)]
+        used += [vars(module)[name] for module in own for name in names if name in vars(module)]
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return self.describe([function.__code__, defaults, cells, used])
+
+    def _describe_operation(self, operation: keras.Operation) -> Any:
+        own = {
+            name: value
+            for name, value in vars(operation).items()
+            if name not in _keras_attributes() and not name.startswith("_")
+        }
+        if not _is_installed(type(operation).__module__):
+            skipped = _keras_attributes()
+            own |= {k: v for k, v in vars(operation).items() if k not in skipped and k[0] == "_"}
+            own.pop("_auto_config", None)
+        parts = [
+            type(operation),
+            own,
+            getattr(getattr(operation, "dtype_policy", None), "name", None),
+        ]
+        if isinstance(operation, keras.Sequential):
+            parts.append(operation.layers)
+        elif isinstance(operation, keras.Function):
+            parts.append(base_loop.wiring(operation))
+        return self.describe(parts)
+
+    def _describe_instance(self, value: Any) -> Any:
+        if isinstance(value, keras.random.SeedGenerator):
+            return None  # Its state is among the model's variables.
+        if isinstance(value, keras.Metric | keras.Loss) or hasattr(value, "get_config"):
+            state = {k: v for k, v in vars(value).items() if k != "name" and not k.startswith("_")}
+            return self.describe([type(value), state, getattr(value, "_fn_kwargs", None)])
+        if _is_installed(type(value).__module__) and not isinstance(value, types.SimpleNamespace):
+            return type(value).__qualname__
+        return self.describe([type(value), getattr(value, "__dict__", None)])

@@ -1,0 +1,6 @@
+"""Tracking in MLflow that never costs a training run."""
+
+import lazy_loader
+
+# The commands that only read the store must not wait for Keras to load.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

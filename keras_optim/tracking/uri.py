@@ -1,0 +1,80 @@
+"""Tracking URIs: which one applies, and how to show one without its credentials."""
+
+import re
+import urllib.parse
+from pathlib import Path
+
+DEFAULT_DATABASE = Path("mlruns/mlflow.db")
+
+
+class TrackingError(RuntimeError):
+    """The store can't be used. The message holds no credentials."""
+
+
+def resolve(uri: str | Path | None) -> str:
+    """The given URI, else the one set for MLflow, else the default. SQLite paths become absolute."""
+    import mlflow
+    import sqlalchemy
+
+    if uri is None:
+        uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else DEFAULT_DATABASE
+    uri = str(uri).strip()
+    if uri.startswith("sqlite:///"):
+        url = sqlalchemy.make_url(uri)
+    elif re.match(r"[\w+.-]+://|file:|databricks", uri) and not uri.startswith("sqlite:"):
+        return uri.rstrip("/") if is_http(uri) else uri
+    elif Path(uri).suffix in (".db", ".sqlite", ".sqlite3") and not uri.startswith("sqlite:"):
+        url = sqlalchemy.URL.create("sqlite", database=uri)
+    elif (Path(uri).expanduser() / DEFAULT_DATABASE.name).is_file():
+        url = sqlalchemy.URL.create("sqlite", database=f"{uri}/{DEFAULT_DATABASE.name}")
+    else:
+        raise TrackingError(
+            f"'{redact(uri)}' is not a tracking URI. Write http://HOST:PORT for a server, or "
+            "sqlite:///PATH/mlflow.db for a local store."
+        )
+    path = Path(url.database or "").expanduser().resolve()
+    if path.is_dir():
+        raise TrackingError(f"'{uri}' names a folder. Add the database's file name, mlflow.db.")
+    return url.set(database=str(path)).render_as_string()
+
+
+def is_http(uri: str) -> bool:
+    return uri.lower().startswith(("http://", "https://"))
+
+
+def database_path(uri: str) -> Path | None:
+    """The file of a resolved SQLite URI."""
+    import sqlalchemy
+
+    return Path(sqlalchemy.make_url(uri).database or "") if uri.startswith("sqlite:") else None
+
+
+def _split(uri: str) -> tuple[str, str, str, str]:
+    """Scheme, user information, address and query. A password may hold `@`, `/` or `?`."""
+    match = re.fullmatch(r"([\w+.-]+://)?(?:(.*)@)?([^?]*)(?:\?(.*))?", uri, re.DOTALL)
+    assert match is not None
+    scheme, user, address, query = match.groups("")
+    return scheme, user, address, query
+
+
+def redact(uri: str) -> str:
+    """The address alone: user, password and query may each be a secret."""
+    if uri.startswith(("sqlite:", "file:")):
+        return uri
+    scheme, _, address, _ = _split(uri)
+    return scheme + address
+
+
+def scrub(text: object, uri: str) -> str:
+    """One line of a message from elsewhere, without the URI's secrets."""
+    line = " ".join(str(text).split())
+    if redact(uri) != uri:
+        _, user, _, query = _split(uri)
+        line = line.replace(uri, redact(uri))
+        secrets = {*user.split(":", 1), *(pair.partition("=")[2] for pair in query.split("&"))}
+        # A parser that trips over a password quotes parts of it.
+        secrets |= {part for secret in secrets for part in re.split(r"[@/?#:]", secret)}
+        secrets |= set(map(urllib.parse.unquote, secrets))
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            line = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", line, flags=re.I)
+    return line[:400]

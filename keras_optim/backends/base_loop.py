@@ -1,7 +1,7 @@
 """Many of a model's own training steps in one call, on data that stays on the device."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -48,29 +48,40 @@ def take(data: Any, rows: Tensor, gather: Any) -> Any:
     return keras.tree.map_structure(lambda t: None if t is None else gather(t, rows), data)
 
 
-class BaseLoop(ABC):
-    """`batches` is a matrix of row numbers, one line for each batch."""
+class Observer(Protocol):
+    """Measures a step from inside the loop, by reading variables."""
 
-    def __init__(self, model: keras.Model, control: RateControl) -> None:
+    #: The length of what `read` returns.
+    width: int
+
+    def starts(self) -> list[Tensor] | None:
+        """Called before the step."""
+
+    def read(self, starts: list[Tensor] | None, rate: Tensor) -> Tensor:
+        """Called after it. Returns a float32 vector."""
+
+
+class BaseLoop(ABC):
+    """`matrices` hold row numbers, one line for each batch and one matrix for each batch size."""
+
+    def __init__(self, model: keras.Model, control: RateControl, observer: Observer) -> None:
         self.model = model
         self.control = control
+        self.observer = observer
 
     @abstractmethod
-    def train(self, data: Any, batches: np.ndarray, span: range, rates: Tensor) -> np.ndarray:
-        """Run `train_step` on the batches in `span`, and return each one's own loss."""
+    def train(
+        self, data: Any, matrices: list[np.ndarray], observed: np.ndarray, rates: Tensor
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Run `train_step` on every batch.
+
+        Returns, for each: its own loss, the counter after it, and the observer's vector if
+        `observed` is true for it.
+        """
 
     @abstractmethod
-    def test(self, data: Any, batches: np.ndarray) -> dict[str, Any]:
-        """Run `test_step` on every batch, adding to the metrics, and return the last logs."""
-
-    def evaluate(self, data: Any, matrices: list[np.ndarray]) -> dict[str, Any]:
+    def evaluate(self, data: Any, matrices: list[np.ndarray]) -> dict[str, Tensor]:
         """What `model.evaluate` returns for these batches."""
-        self.model.reset_metrics()
-        for batches in matrices:
-            logs = self.test(data, batches)
-        if "loss" not in logs:
-            raise ValueError(f"The logs of `test_step` must hold 'loss', but hold {list(logs)}.")
-        return {name: keras.ops.convert_to_numpy(value)[()] for name, value in logs.items()}
 
     def reseed(self, seed: int) -> None:  # noqa: B027
         """Restart any random state that lives outside the model's variables."""

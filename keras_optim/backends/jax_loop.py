@@ -1,5 +1,6 @@
-"""The study loop on JAX: `fori_loop` over the model's stateless steps."""
+"""The study loop on JAX: `scan` over the model's stateless steps."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_optim.backends.base import Tensor, Variable
-from keras_optim.backends.base_loop import BaseLoop, RateControl, take
+from keras_optim.backends.base_loop import BaseLoop, Observer, RateControl, take
 
 
 def _rows(data: Any, rows: Tensor) -> Any:
@@ -26,11 +27,13 @@ def _write(groups: list[list[Variable]], state: Any) -> None:
 
 
 class Loop(BaseLoop):
-    def __init__(self, model: keras.Model, control: RateControl) -> None:
-        super().__init__(model, control)
-        weights = [model.trainable_variables, model.non_trainable_variables]
-        self._trained = [*weights, model.optimizer.variables]
-        self._tested = [*weights, model.metrics_variables]
+    def __init__(self, model: keras.Model, control: RateControl, observer: Observer) -> None:
+        super().__init__(model, control, observer)
+        self._groups = [
+            model.trainable_variables,
+            model.non_trainable_variables,
+            model.optimizer.variables,
+        ]
         model.reset_metrics()
         self._fresh_metrics = [variable.numpy() for variable in model.metrics_variables]
         places = [id(variable) for variable in model.optimizer.variables]
@@ -39,36 +42,56 @@ class Loop(BaseLoop):
         self._train = jax.jit(self._train_steps, donate_argnums=0)
         self._test = jax.jit(self._test_steps)
 
+    def _observing(self, state: Any) -> keras.StatelessScope:
+        variables, values = (itertools.chain(*groups) for groups in (self._groups, state))
+        return keras.StatelessScope(list(zip(variables, values, strict=True)))
+
     def _train_steps(
-        self, state: Any, data: Any, batches: Tensor, span: Tensor, rates: Tensor
+        self, state: Any, data: Any, matrices: list[Tensor], observed: Tensor, rates: Tensor
     ) -> Any:
-        def step(index: Tensor, carry: Any) -> Any:
-            (trainable, fixed, slots), losses = carry
-            update = slots[self._counter_place] // self.control.batches_per_update
-            slots[self._rate_place] = rates[update]
+        def step(state: Any, inputs: tuple[Tensor, Tensor]) -> Any:
+            rows, is_observed = inputs
+            rate = rates[state[2][self._counter_place] // self.control.batches_per_update]
+            state[2][self._rate_place] = rate
+            with self._observing(state):
+                starts = self.observer.starts()
             metrics = list(map(jnp.asarray, self._fresh_metrics))
-            batch = _rows(data, batches[index])
-            logs, after = self.model.train_step((trainable, fixed, slots, metrics), batch)
-            loss = jnp.mean(logs["loss"]).astype(losses.dtype)
-            return tuple(map(list, after[:3])), losses.at[index].set(loss)
+            logs, after = self.model.train_step((*state, metrics), _rows(data, rows))
+            state = tuple(map(list, after[:3]))
 
-        return jax.lax.fori_loop(span[0], span[1], step, (state, jnp.zeros(len(batches))))
+            def observe() -> Tensor:
+                with self._observing(state):
+                    return self.observer.read(starts, rate)
 
-    def _test_steps(self, state: Any, data: Any, batches: Tensor) -> Any:
+            nothing = jnp.zeros(self.observer.width, "float32")
+            seen = jax.lax.cond(is_observed, observe, lambda: nothing)
+            return state, (jnp.mean(logs["loss"]), state[2][self._counter_place], seen)
+
+        outputs = []
+        for matrix in matrices:
+            state, output = jax.lax.scan(step, state, (matrix, observed[: len(matrix)]))
+            outputs.append(output)
+            observed = observed[len(matrix) :]
+        return state, tuple(map(jnp.concatenate, zip(*outputs, strict=True)))
+
+    def _test_steps(self, weights: Any, data: Any, matrices: list[Tensor]) -> Any:
         def step(state: Any, rows: Tensor) -> Any:
             logs, after = self.model.test_step(state, _rows(data, rows))
             return tuple(map(list, after)), logs
 
-        state, logs = jax.lax.scan(step, state, batches)
-        return state[1:], jax.tree.map(lambda values: values[-1], logs)
+        state = (*weights, list(map(jnp.asarray, self._fresh_metrics)))
+        for matrix in matrices:
+            state, logs = jax.lax.scan(step, state, matrix)
+        return state[1], jax.tree.map(lambda values: values[-1], logs)
 
-    def train(self, data: Any, batches: np.ndarray, span: range, rates: Tensor) -> np.ndarray:
-        bounds = np.array([span.start, span.stop], "int32")
-        state, losses = self._train(_read(self._trained), data, batches, bounds, rates)
-        _write(self._trained, state)
-        return np.asarray(losses)[span.start : span.stop]
+    def train(
+        self, data: Any, matrices: list[np.ndarray], observed: np.ndarray, rates: Tensor
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        state, outputs = self._train(_read(self._groups), data, matrices, observed, rates)
+        _write(self._groups, state)
+        return jax.device_get(outputs)
 
-    def test(self, data: Any, batches: np.ndarray) -> dict[str, Any]:
-        state, logs = self._test(_read(self._tested), data, batches)
-        _write(self._tested[1:], state)
+    def evaluate(self, data: Any, matrices: list[np.ndarray]) -> dict[str, Tensor]:
+        fixed, logs = self._test(_read(self._groups[:2]), data, matrices)
+        _write(self._groups[1:2], [fixed])
         return logs

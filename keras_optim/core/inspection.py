@@ -1,7 +1,7 @@
 """Measuring what an optimizer's last update did, for ours and for Keras' own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -15,6 +15,8 @@ from keras_optim.core.recipe import widen, working_dtype
 from keras_optim.core.rule import Step
 
 _MOMENTS = ("first_moment", "second_moment")
+_FIELDS = ("update_norm", "first_moment_norm", "second_moment_norm", "first", "second")
+_ABSENT = -1.0
 #: Which of its moments each of Keras' optimizers divides by `1 − βᵗ`.
 _STOCK_CORRECTIONS = {
     **dict.fromkeys(("Adam", "AdamW", "Lamb"), ("first", "second")),
@@ -32,6 +34,8 @@ class Inspector:
     difference from a snapshot of the weights, with the decay added back.
     """
 
+    width = len(_FIELDS)
+
     @classmethod
     def of(cls, optimizer: keras.Optimizer) -> "Inspector":
         """The optimizer's own inspector, so that its function is compiled once."""
@@ -47,10 +51,7 @@ class Inspector:
             and optimizer.elementwise
             and not optimizer.lazy
         )
-        self._measure = None
-
-    def updates(self) -> int:
-        return int(self.counter.numpy()) // self.batches_per_update
+        self._compiled: Callable[..., Tensor] | None = None
 
     def rate_variable(self) -> Variable | None:
         """A variable that holds the last update's rate, if the built optimizer has one."""
@@ -66,55 +67,62 @@ class Inspector:
             return float(source(batches - batches % self.batches_per_update - 1))
         return float(source())
 
-    def snapshot(self, weights: Sequence[Variable]) -> Snapshot | None:
-        """Call this before a single update. None if the difference is unneeded or would mislead."""
-        optimizer = self.optimizer
-        if optimizer.built:
-            weights = stock.weights(optimizer)
-        overwrites = optimizer.use_ema and optimizer.ema_overwrite_frequency
-        if self.replays or overwrites or not weights or any(w.constraint for w in weights):
-            return None
+    def _takes_differences(self, weights: Sequence[Variable]) -> bool:
+        """False if the difference of the weights is not needed, or would mislead."""
+        overwrites = self.optimizer.use_ema and self.optimizer.ema_overwrite_frequency
+        return not (self.replays or overwrites or any(weight.constraint for weight in weights))
+
+    def snapshot(self, weights: Sequence[Variable]) -> Snapshot:
+        """Call this before a single update, with the model's weights. It may not be built yet."""
+        if self.optimizer.built:
+            weights = stock.weights(self.optimizer)
+        if not self._takes_differences(weights):
+            return {}
         return {id(weight): backend.copy(self._value(weight)) for weight in weights}
+
+    def starts(self) -> list[Tensor] | None:
+        return list(self.snapshot(()).values()) or None
 
     def _value(self, weight: Variable) -> Tensor:
         if self._is_ours and self.optimizer.built:
             return widen(backend.read_all(self.optimizer._parameters_of([weight])[0].value))
         return backend.cast(backend.read(weight), working_dtype(backend.dtype_of(weight)))
 
-    def measure(self, before: Snapshot | None, rate: float) -> dict[str, float]:
-        """The metrics of the last update. What the optimizer does not have is left out."""
-        optimizer, weights = self.optimizer, stock.weights(self.optimizer)
-        if self._measure is None:
-            self._measure = backend.compile_reader(self._read, [*optimizer.variables, *weights])
-        starts = before and [before.get(id(weight)) for weight in weights]
-        if not starts or any(start is None for start in starts):
-            starts = None
-        shrinks = getattr(optimizer, "weight_decay_mode", "decoupled") == "decoupled"
-        shrinkage = np.array(rate * (optimizer.weight_decay or 0.0) * shrinks, "float32")
-        values = {name: float(value) for name, value in self._measure(starts, shrinkage).items()}
-
-        corrections = {which: values.pop(which, None) for which in ("first", "second")}
-        for which in _STOCK_CORRECTIONS.get(stock.algorithm(optimizer) or "", ()):
-            beta = optimizer.beta_1 if which == "first" else optimizer.beta_2
-            corrections[which] = 1 - beta ** self.updates()
-        for which, correction in corrections.items():
-            if correction and f"{which}_moment_norm" in values:
-                values[f"corrected_{which}_moment_norm"] = (
-                    values[f"{which}_moment_norm"] / correction
-                )
-        if corrections["first"]:
-            values["correction_factor"] = (
-                math.sqrt(corrections["second"] or 1) / corrections["first"]
+    def measure(self, before: Snapshot, rate: float, updates: int) -> dict[str, float]:
+        """The metrics of the last update, which was number `updates`."""
+        weights = stock.weights(self.optimizer)
+        if self._compiled is None:
+            self._compiled = backend.compile_reader(
+                self.read, [*self.optimizer.variables, *weights]
             )
+        is_complete = all(id(weight) in before for weight in weights)
+        starts = [before[id(weight)] for weight in weights] if is_complete else None
+        vector = self._compiled(starts, np.array(rate, "float32"))
+        return self.metrics(keras.ops.convert_to_numpy(vector), updates)
+
+    def metrics(self, vector: np.ndarray, updates: int) -> dict[str, float]:
+        """Name what `read` returned. What the optimizer does not have is left out."""
+        values = {name: v for name, v in zip(_FIELDS, vector.tolist(), strict=True) if v != _ABSENT}
+        corrections = {which: values.pop(which, None) for which in ("first", "second")}
+        for which in _STOCK_CORRECTIONS.get(stock.algorithm(self.optimizer) or "", ()):
+            beta = self.optimizer.beta_1 if which == "first" else self.optimizer.beta_2
+            corrections[which] = 1 - beta**updates
+        for which, correction in corrections.items():
+            if correction and (raw := values.get(f"{which}_moment_norm")) is not None:
+                values[f"corrected_{which}_moment_norm"] = raw / correction
+        if first := corrections["first"]:
+            values["correction_factor"] = math.sqrt(corrections["second"] or 1) / first
         return values
 
-    def _read(self, starts: list[Tensor] | None, shrinkage: Tensor) -> dict[str, Tensor]:
+    def read(self, starts: list[Tensor] | None, rate: Tensor) -> Tensor:
+        """The measurements as one vector. This runs on the device, and may be compiled."""
         values = {f"{name}_norm": _norm(slots) for name, slots in self._moments().items() if slots}
         if isinstance(self.optimizer, AdamFamily):
             values |= self._replay()
         if starts is not None:
-            values["update_norm"] = _norm(self._differences(starts, shrinkage))
-        return values
+            values["update_norm"] = _norm(self._differences(starts, rate))
+        fields = [backend.cast(values.get(name, _ABSENT), "float32") for name in _FIELDS]
+        return keras.ops.stack(list(map(keras.ops.convert_to_tensor, fields)))
 
     def _moments(self) -> dict[str, list[Tensor]]:
         if self._is_ours:
@@ -144,20 +152,22 @@ class Inspector:
             )
         return values
 
-    def _differences(self, starts: list[Tensor], shrinkage: Tensor) -> list[Tensor]:
+    def _differences(self, starts: list[Tensor], rate: Tensor) -> list[Tensor]:
+        optimizer, weights = self.optimizer, stock.weights(self.optimizer)
+        if self._is_ours:
+            state = optimizer._built_state()
+            decay = optimizer._settings.for_step(state.hyperparameters)["weight_decay"]
+            shrinks = [state.recipe(parameter).shrinks for parameter in state.parameters]
+        else:
+            decay = optimizer.weight_decay or 0.0
+            shrinks = [stock.decays(optimizer, weight) for weight in weights]
         differences = []
-        for weight, start in zip(stock.weights(self.optimizer), starts, strict=True):
-            if getattr(weight, "overwrite_with_gradient", False):
-                continue
-            difference = self._value(weight) - start
-            if self._is_ours:
-                [parameter] = self.optimizer._parameters_of([weight])
-                decays = parameter.decays
-            else:
-                decays = stock.decays(self.optimizer, weight)
-            if decays:
-                difference = difference + backend.cast(shrinkage, backend.dtype_of(start)) * start
-            differences.append(difference)
+        for weight, start, has_shrunk in zip(weights, starts, shrinks, strict=True):
+            if not getattr(weight, "overwrite_with_gradient", False):
+                dtype = backend.dtype_of(start)
+                shrinkage = backend.cast(rate, dtype) * backend.cast(decay, dtype)
+                difference = self._value(weight) - start
+                differences.append(difference + shrinkage * start if has_shrunk else difference)
         return differences
 
 

@@ -164,7 +164,13 @@ def _step_ratios(axes: Axes, result: "Result", colours: Colours) -> None:
         Line2D([], [], color="grey", marker="o", ms=4, linestyle=""),
         Line2D([], [], color="grey"),
     ]
-    axes.legend(keys, ["measured", "theory"], loc="lower right", ncols=2, columnspacing=1)
+    axes.legend(
+        keys,
+        ["measured", "theory, on equal gradients"],
+        loc="lower right",
+        ncols=2,
+        columnspacing=1,
+    )
     _plain_log(axes.xaxis, 1, result.design.steps)
     if positive := [value for value in shown if 0 < value < np.inf]:
         _fit_y(axes, min(positive) / 1.6, max(positive))

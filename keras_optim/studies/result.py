@@ -86,6 +86,13 @@ class Result:
         trials = [Trial(arm, each, seed) for seed, each in enumerate(rates)]  # type: ignore[arg-type]
         return pd.DataFrame({t.seed: self.history(t, metric) for t in trials if t in self._stored})
 
+    def difference(self, arm: str, reference: str, comparisons: int = 1) -> statistics.Interval:
+        """One arm's loss minus another's, with an interval that allows for `comparisons` such."""
+        choice, baseline = self.choices[arm], self.choices[reference]
+        if choice is None or baseline is None:
+            return statistics.Interval(math.nan, math.nan, math.nan)
+        return statistics.difference(choice, baseline, comparisons)
+
     @functools.cached_property
     def initial_loss(self) -> float:
         """The untrained model's validation loss, averaged over seeds."""
@@ -119,7 +126,7 @@ class Result:
                 "outcome": "diverged" if states.isin(["finished", "diverged"]).all() else ""
             }
 
-        loss = statistics.interval(choice.scores)
+        loss = statistics.loss(choice)
         low, high = statistics.working_range(self.losses[arm], choice.best, self.initial_loss)
         reached = self.curves(arm) <= self.target_loss
         row |= {
@@ -131,9 +138,9 @@ class Result:
             "highest_working_rate": rates[high],
             "outcome": "reference" if arm == reference else "",
         }
-        if arm != reference and (baseline := self.choices[reference]):
+        if arm != reference and self.choices[reference]:
             comparisons = len(design.arms) - len(set(design.arms.values()))
-            gap = statistics.difference(choice, baseline, comparisons)
+            gap = self.difference(arm, reference, comparisons)
             row |= dict(zip(("difference", "difference_low", "difference_high"), gap, strict=True))
             if statistics.is_detectable(gap, loss.mean):
                 row["outcome"] = "better" if gap.mean < 0 else "worse"

@@ -47,7 +47,9 @@ def cells(result: "Result") -> pd.DataFrame:
 def notes(result: "Result") -> list[str]:
     table, lines = result.table, []
     if result.design.seeds > 1:
-        lines.append("± is a 95% interval. Each seed is scored at the rate that the others chose.")
+        lines.append(
+            "± is a 95% interval. Each seed is scored at the rate that another seed chose."
+        )
     else:
         lines.append("One seed both chose the rate and scored it, which flatters the loss.")
     if table["outcome"].isin(["better", "worse"]).any():

@@ -1,6 +1,5 @@
 """Trains the runs of a study through one compiled step, reset in between."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -37,7 +36,7 @@ class Runner:
         self._is_repeatable: bool | None = None
 
     def check(self) -> None:
-        """Take a few steps, so that a mistake in the problem shows before the sweep."""
+        """Take some steps, so that a mistake in the problem shows before the sweep."""
         with blaming(f"A trial step on '{self.plan.problem.name}'"):
             trainer = self._trainer(next(iter(self.plan.arms.values())))
             first, second = (trainer.probe() for _ in range(2))
@@ -88,15 +87,6 @@ def _state_of(model: keras.Model) -> list[Any]:
     return [*model.trainable_variables, *model.non_trainable_variables]
 
 
-@dataclasses.dataclass
-class _Progress:
-    series: Series
-    rates: np.ndarray
-    rates_on_device: Any
-    step: int = 0
-    next_measured: int = 1
-
-
 class _Trainer:
     """One compiled model, which serves every arm with the same signature."""
 
@@ -113,7 +103,7 @@ class _Trainer:
             self._inspector.counter,
             self._inspector.batches_per_update,
         )
-        self._loop = Loop(self.model, control)
+        self._loop = Loop(self.model, control, self._inspector)
         rows = np.arange(data.row_count(self._problem.validation), dtype="int32")
         self._validation_batches = data.cut(rows, self._problem.batch_size)
 
@@ -124,45 +114,59 @@ class _Trainer:
         reuse.retune(self._optimizer, arm.config)
         self._loop.reseed(seed)
 
-    def _progress(self, series: Series, rates: np.ndarray) -> _Progress:
-        variable = stock.rate_source(self._optimizer)
+    def _on_device(self, rates: np.ndarray) -> Any:
         with backend.scalar_scope():
-            return _Progress(series, rates, keras.ops.convert_to_tensor(rates, variable.dtype))
-
-    def probe(self) -> list[float]:
-        self.reset(self._arm, seed=0)
-        progress = self._progress(Series(), self._arm.shape * 1e-6)
-        batches = self._batches(seed=0, epoch=0)[0]
-        losses = [self._train(batches, range(1), progress)[0] for _ in range(2)]
-        return [*losses, self._validate()["val_loss"]]
+            return keras.ops.convert_to_tensor(rates, stock.rate_source(self._optimizer).dtype)
 
     def _batches(self, seed: int, epoch: int) -> list[np.ndarray]:
         order = data.shuffled(data.row_count(self._problem.train), seed, epoch)
         return data.cut(order, self._problem.batch_size)
 
-    def _train(self, batches: np.ndarray, span: range, progress: _Progress) -> np.ndarray:
-        return self._loop.train(self._runner.train, batches, span, progress.rates_on_device)
-
     def _validate(self) -> dict[str, Any]:
         logs = self._loop.evaluate(self._runner.validation, self._validation_batches)
-        return {f"val_{name}": value for name, value in logs.items()}
+        if "loss" not in logs:
+            raise StudyError(f"The logs of `test_step` must hold 'loss', but hold {list(logs)}.")
+        return {
+            f"val_{name}": keras.ops.convert_to_numpy(value)[()] for name, value in logs.items()
+        }
+
+    def probe(self) -> list[float]:
+        """The losses of one epoch at a tiny rate, in the shapes that the runs will use."""
+        self.reset(self._arm, seed=0)
+        unobserved = np.zeros(self._problem.steps_per_epoch, bool)
+        rates = self._on_device(self._arm.shape * 1e-6)
+        losses, _, _ = self._loop.train(self._runner.train, self._batches(0, 0), unobserved, rates)
+        return [*losses, self._validate()["val_loss"]]
 
     def fit(self, rates: np.ndarray, seed: int, series: Series) -> bool:
         """Train and log, and say whether the run diverged."""
-        progress, epochs = self._progress(series, rates), self._runner.plan.design.epochs
+        design, per_update = self._runner.plan.design, self._inspector.batches_per_update
+        observed = diagnostics.measured_batches(design.steps, per_update).reshape(design.epochs, -1)
+        on_device, step, updates = self._on_device(rates), 0, 0
         series.add("initial_val_loss", self._initial_validation_loss(), 0)
-        first_loss = None
-        for epoch in range(epochs):
-            losses, sizes = [], []
-            for batches in self._batches(seed, epoch):
-                losses += self._train_and_log(batches, progress)
-                sizes += [batches.shape[1]] * len(batches)
-            if not np.isfinite(losses).all():
-                return True
+        for epoch, flags in enumerate(observed):
+            matrices = self._batches(seed, epoch)
+            losses, counts, seen = self._loop.train(self._runner.train, matrices, flags, on_device)
+            for index, (loss, count) in enumerate(
+                zip(losses.tolist(), counts.tolist(), strict=True)
+            ):
+                step += 1
+                series.add("loss", loss, step)
+                if not math.isfinite(loss):
+                    return True
+                if count // per_update > updates:  # Not while accumulating, nor after an overflow.
+                    series.add_level("learning_rate", description.tidy(rates[updates]), step)
+                    updates += 1
+                    if flags[index]:
+                        metrics = self._inspector.metrics(seen[index], updates)
+                        diagnostics.record(series, [("", metrics)], step)
+
+            sizes = [len(rows) for matrix in matrices for rows in matrix]
             logs = {"epoch_loss": np.average(losses, weights=sizes), **self._validate()}
-            series.add_all(logs, progress.step)
-            first_loss = losses[0] if first_loss is None else first_loss
-            factor = FINAL_BLOW_UP if epoch == epochs - 1 else BLOW_UP
+            series.add_all(logs, step)
+            if epoch == 0:
+                first_loss = float(losses[0])
+            factor = FINAL_BLOW_UP if step == design.steps else BLOW_UP
             limit = first_loss + (factor - 1) * max(abs(first_loss), 1.0)
             if not math.isfinite(logs["val_loss"]) or min(losses[-1], logs["val_loss"]) > limit:
                 return True
@@ -175,30 +179,3 @@ class _Trainer:
         for variable, value in fixed:
             variable.assign(value)
         return float(loss)
-
-    def _train_and_log(self, batches: np.ndarray, progress: _Progress) -> list[float]:
-        """Runs long stretches in one call, and stops only around the updates that are measured."""
-        inspector, series, losses = self._inspector, progress.series, list[float]()
-        per_update = inspector.batches_per_update
-        while (done := len(losses)) < len(batches):
-            remaining = progress.next_measured * per_update - progress.step
-            snapshot = inspector.snapshot(self.model.trainable_weights) if remaining == 1 else None
-            stretch = remaining if inspector.replays or remaining == 1 else remaining - 1
-            span = range(done, min(len(batches), done + stretch))
-            before = inspector.updates()
-            for loss in self._train(batches, span, progress).tolist():
-                progress.step += 1
-                losses.append(loss)
-                series.add("loss", loss, progress.step)
-                if not math.isfinite(loss):
-                    return losses
-                if progress.step % per_update == 0:
-                    rate = description.tidy(progress.rates[progress.step // per_update - 1])
-                    series.add_level("learning_rate", rate, progress.step)
-            if len(span) == remaining:
-                if inspector.updates() != before:  # Loss scaling may have skipped it.
-                    diagnostics.record(
-                        series, [("", inspector.measure(snapshot, rate))], progress.step
-                    )
-                progress.next_measured = diagnostics.next_measured(progress.next_measured)
-        return losses

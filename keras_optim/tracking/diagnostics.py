@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from keras_optim.tracking.series import Series
 
 #: Bias correction matters most in these first updates, so each of them is measured.
@@ -15,6 +17,15 @@ def next_measured(update: int) -> int:
     if update < EARLY_UPDATES:
         return update + 1
     return min(math.ceil(update * _GROWTH), update + _LONGEST_GAP)
+
+
+def measured_batches(steps: int, batches_per_update: int) -> np.ndarray:
+    """For each of a run's batches, whether it ends an update that is measured."""
+    flags, update = np.zeros(steps, bool), 1
+    while update * batches_per_update <= steps:
+        flags[update * batches_per_update - 1] = True
+        update = next_measured(update)
+    return flags
 
 
 def record(series: Series, measured: Sequence[tuple[str, dict[str, float]]], step: int) -> None:

@@ -20,8 +20,12 @@ class _Followed:
         self.inspector = Inspector.of(optimizer)
         self.suffix = suffix
         self.batches = int(self.inspector.counter.numpy())
-        self.snapshot: Snapshot | None = None
+        self.snapshot: Snapshot = {}
         self.rate = 0.0
+
+    def measure(self) -> dict[str, float]:
+        updates = self.batches // self.inspector.batches_per_update
+        return self.inspector.measure(self.snapshot, self.rate, updates)
 
     def updates_after(self, more_batches: int) -> int:
         per_update = self.inspector.batches_per_update
@@ -109,11 +113,11 @@ class FitRecorder:
 
     def _measure(self, updated: list[_Followed]) -> None:
         self._fetch()
-        measured = [(f.suffix, f.inspector.measure(f.snapshot, f.rate)) for f in updated]
+        measured = [(f.suffix, f.measure()) for f in updated]
         diagnostics.record(self._series, measured, self.step)
         self._next_measured = diagnostics.next_measured(self._updates)
         for each in updated:
-            each.snapshot = None
+            each.snapshot = {}
 
     def end_epoch(self, logs: dict[str, Any]) -> None:
         renamed = {"loss": "epoch_loss", "learning_rate": "epoch_learning_rate"}

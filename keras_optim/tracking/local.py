@@ -1,15 +1,19 @@
 """A SQLite store that several processes may create at once, and that may be moved."""
 
 import contextlib
+import math
 import shutil
 import sqlite3
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
 import sqlalchemy
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.utils.file_utils import local_file_uri_to_path
+
+from keras_optim.tracking.series import Point
 
 #: An experiment tag: where the store's artifact folder was when it was last opened.
 FOLDER_TAG = "keras_optim.artifact_folder"
@@ -35,6 +39,23 @@ def create(database: Path) -> bool:
             SqlAlchemyStore(uri, artifact_folder(database).as_uri()).engine.dispose()
             Path(shutil.copy(draft, f"{database}.new")).replace(database)
     return True
+
+
+def insert_history(engine: sqlalchemy.Engine, run_id: str, points: Sequence[Point]) -> None:
+    """Add rows to MLflow's history table in one statement, ten times as fast as its own call.
+
+    That call also keeps each metric's latest value, so the last points must still go through it.
+    """
+    rows = [
+        (run_id, key, 0.0 if math.isnan(value) else value, math.isnan(value), timestamp, step)
+        for key, value, timestamp, step in points
+    ]
+    with engine.begin() as connection:
+        connection.exec_driver_sql(
+            "INSERT OR IGNORE INTO metrics (run_uuid, key, value, is_nan, timestamp, step) "
+            "VALUES (?, ?, ?, ?, ?, ?)",
+            rows,
+        )
 
 
 def follow_move(database: Path) -> None:

@@ -164,12 +164,17 @@ class Store:
                 status = RunStatus.from_string(batch.end[0])
                 self._backend.update_run_info(batch.run_id, status, batch.end[1], None)
             else:
+                points = batch.points
+                if self.database:
+                    points = list({point.key: point for point in points}.values())
                 self._backend.log_batch(
                     batch.run_id,
-                    [Metric(*point) for point in batch.points],
+                    [Metric(*point) for point in points],
                     [Param(*pair) for pair in batch.params.items()],
                     [RunTag(*pair) for pair in batch.tags.items()],
                 )
+                if len(points) < len(batch.points):
+                    local.insert_history(self._backend.engine, batch.run_id, batch.points)
 
     def _send_once(self, batch: Batch) -> None:
         """MLflow's client would retry for four minutes, asleep when the server comes back."""

@@ -1,0 +1,63 @@
+"""The private names of Keras and the backends that we use. An upgrade that drops one fails here."""
+
+import operator
+import pkgutil
+
+import keras
+import pytest
+
+from keras_optim.core import stock
+from tests.helpers import BACKEND, fit, small_model, weight
+
+IMPORTED = {
+    "tensorflow": [
+        "tensorflow.compiler.tf2xla.python.xla:optimization_barrier",
+        "tensorflow.python.ops.cond_v2:indexed_case",
+        "tensorflow.python.ops.control_flow_util:GraphOrParentsInXlaContext",
+    ],
+    "jax": [],
+    "torch": [
+        "keras.src.backend.common.stateless_scope:in_stateless_scope",
+        *(f"torch:_foreach_{name}" for name in ("add_", "copy_", "norm")),
+        *(f"torch:_fused_{name}_" for name in ("sgd", "adagrad", "adamw")),
+    ],
+}
+ON_OPTIMIZER = """
+    _check_variables_are_known _exclude_from_weight_decay _exclude_from_weight_decay_pattern
+    _get_variable_index _is_excluded_from_weight_decay _iterations _learning_rate
+    _trainable_variables _trainable_variables_indices _untrack_variable _var_key
+    _iterations._value _iterations._layout
+"""
+ON_MODEL = {
+    "tensorflow": "distribute_strategy.extended._in_multi_worker_mode",
+    "jax": "_jax_state _jax_state_synced",
+    "torch": "",
+}
+
+
+def test_imported_names_and_attributes():
+    optimizer = keras.optimizers.SGD()
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model = small_model(optimizer)
+    fit(model)
+    assert all(callable(pkgutil.resolve_name(name)) for name in IMPORTED[BACKEND])
+    operator.attrgetter(*ON_OPTIMIZER.split())(optimizer)
+    operator.attrgetter(
+        "_symbolic_build", "_functional._nodes_by_depth", *ON_MODEL[BACKEND].split()
+    )(model)
+    mapping = keras.optimizers.OptimizerMap(optimizer)
+    assert keras.optimizers.MultiOptimizer(mapping)._optimizer_map is not None
+
+
+@pytest.mark.parametrize("name", stock.SLOT_LISTS)
+def test_where_keras_optimizers_keep_their_state(name):
+    with_every_slot = {
+        "SGD": {"momentum": 0.5},
+        "RMSprop": {"momentum": 0.5, "centered": True},
+        **{adam: {"amsgrad": True} for adam in ("Adam", "AdamW")},
+    }
+    options = {"use_ema": True, "gradient_accumulation_steps": 2, **with_every_slot.get(name, {})}
+    optimizer = getattr(keras.optimizers, name)(**options)
+    optimizer.build([weight()])
+    assert stock.state(optimizer).keys() == {*stock.SLOT_LISTS[name], "gradient_sum", "average"}
+    assert len(stock.scalars(optimizer)) == (name == "Nadam")

@@ -1,0 +1,75 @@
+import contextlib
+import socket
+import threading
+import time
+import uuid
+
+import pytest
+
+mlflow = pytest.importorskip("mlflow")
+
+from keras_optim.tracking import Store, server  # noqa: E402
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    return Store(tmp_path_factory.mktemp("store") / "mlflow.db")
+
+
+@pytest.fixture
+def store(shared_store, monkeypatch):
+    """The store that everything writes to by default, with an experiment for this test alone."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store.uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", uuid.uuid4().hex)
+    return shared_store
+
+
+@pytest.fixture(scope="session")
+def server_port(shared_store):
+    """A real MLflow server on the shared store."""
+    port = free_port()
+    with server.serve(shared_store, port):
+        yield port
+
+
+class Gate:
+    """A loopback relay to the server that can be "open", "down" or "silent"."""
+
+    def __init__(self, target):
+        self.state = "open"
+        self._target = target
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                upstream = socket.create_connection(("127.0.0.1", self._target))
+                for pair in ((client, upstream), (upstream, client)):
+                    threading.Thread(target=self._relay, args=pair, daemon=True).start()
+
+    def _relay(self, source, sink):
+        with contextlib.suppress(OSError), source:
+            while (data := source.recv(65536)) and self.state != "down":
+                while self.state == "silent":
+                    time.sleep(0.05)
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.state = "down"
+        self._listener.close()
+
+
+@pytest.fixture
+def gate(store, server_port):
+    with contextlib.closing(Gate(server_port)) as gate:
+        yield gate

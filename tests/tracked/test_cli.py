@@ -1,0 +1,128 @@
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from keras_optim import cli
+from keras_optim.cli import arguments, environment
+from tests.helpers import run_python
+from tests.tracked.support import stored_runs
+
+pytestmark = pytest.mark.once
+
+
+def exit_status(words):
+    try:
+        return cli.main(words)
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_a_whole_study_prints_its_table_and_no_noise(store):
+    options = "--problem digits-classifier --learning-rates 1e-2 --seeds 2 --epochs 1".split()  # noqa: SIM905
+    command = [sys.executable, "-m", "keras_optim", "compare", "adam", "rmsprop:momentum=0.9"]
+    finished = subprocess.run([*command, *options], capture_output=True, text=True, check=True)
+    assert [line.split()[-2] for line in finished.stderr.splitlines()] == ["4/4"]
+    assert "With each at its own best learning rate" in finished.stdout
+    assert len(list(Path("results").glob("*.png"))) == 1
+    assert {run.data.params.get("momentum") for run in stored_runs(store)} == {None, "0.9"}
+
+
+def test_help_loads_nothing_heavy():
+    code = """
+    import sys
+    from keras_optim import cli
+    try:
+        cli.main(["ablate", "--help"])
+    except SystemExit:
+        print(sorted({"keras", "mlflow", "numpy"} & sys.modules.keys()))
+    """
+    assert run_python(code).endswith("[]\n")
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["1e-4,1e-3"],
+        ["1e-4,", "1e-3"],
+        ["1E-4", "0.001"],
+        ["[1e-4, 1e-3]"],
+        ["1e−4;1e-3,"],
+        ["0.0001,0.001"],
+    ],
+)
+def test_lists_as_people_type_them(typed):
+    parsed = arguments.parser().parse_args(["ablate", "--learning-rates", *typed])
+    assert parsed.learning_rates == [1e-4, 1e-3]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("ablate --learning-rates 1e-3,fast", "'fast' is not a positive"),
+        ("ablate --learning-rates 0,001", "decimal comma"),
+        ("ablate --learning-rates nan", "'nan'"),
+        ("ablate --beta-2 1", "--beta-2"),
+        ("ablate --beta-1 0,9", "decimal comma"),
+        ("ablate --seeds 0", "--seeds"),
+        ("ablate --seeds 1000000000", "--seeds"),
+        ("ablate --seeds 9000", "limit of 50,000 runs"),
+        ("ablate --epochs 1.5", "--epochs"),
+        ("ablate --backend numpy", "--backend"),
+        ("ablate --problem mnist", "no problem 'mnist'"),
+        ("ablate --problem missing.py:problem", "no file 'missing.py'"),
+        ("ablate --problem json:nothing", "no function 'nothing'"),
+        ("ablate --problem os:getcwd", "must return a Problem"),
+        ("ablate --optimizer sgd", "no `bias_correction`"),
+        ("ablate --optimizer lamb --controls", "controls need"),
+        ("ablate --schedules cosinus", "'cosinus'"),
+        ("ablate --tracking-uri localhost:5000", "http://HOST:PORT"),
+        ("ablate --workers 2 --ray auto", "not both"),
+        ("compare adam", "at least two"),
+        ("compare adam adam", "listed twice"),
+        ("compare adam adma", "no optimizer 'adma'"),
+        ("compare adam rmsprop:momentum", "option=value"),
+        ("compare adam rmsprop:lr=0.1", "chooses the rate"),
+        ("compare sgd momentum --beta-1 0.5", "has a `beta_1`"),
+        ("report --study nothing", "no study 'nothing'"),
+        ("report --output report.pdf", ".html, .csv, .json"),
+        ("ui --tracking-uri missing/mlflow.db", "no store"),
+        ("deliver nowhere", "nothing to deliver"),
+    ],
+)
+def test_a_bad_value_gets_one_line_and_no_run(store, capsys, words, cause):
+    assert exit_status(words.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert not stored_runs(store)
+
+
+def test_a_dry_run_prints_the_size_and_writes_nothing(capsys):
+    assert cli.main(["compare", "ADAM:amsgrad=true", "sgd", "--beta-1", "0,0.9", "--dry-run"]) == 0
+    assert "3 arms × 7 learning rates × 3 seeds = 63 runs" in capsys.readouterr().out
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("installed", "configured", "variable", "expected"),
+    [
+        (["jax", "torch"], "torch", None, "torch"),
+        (["jax", "torch"], "tensorflow", None, "jax"),
+        (["jax", "torch"], "torch", "jax", "jax"),
+        (["jax"], "jax", "torch", "pip install torch"),
+        ([], "tensorflow", None, "No backend is installed"),
+    ],
+)
+def test_the_choice_of_backend(monkeypatch, installed, configured, variable, expected):
+    Path("keras.json").write_text(json.dumps({"backend": configured}))
+    monkeypatch.setenv("KERAS_HOME", ".")
+    monkeypatch.setenv("KERAS_BACKEND", variable or "")
+    monkeypatch.setattr(importlib.util, "find_spec", installed.__contains__)
+    if " " in expected:
+        with pytest.raises(ValueError, match=expected):
+            environment.choose_backend(None)
+    else:
+        assert environment.choose_backend(None) == expected

@@ -1,0 +1,217 @@
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from keras_optim import studies
+from keras_optim.studies import StudyError, trainer
+from keras_optim.studies.design import Trial
+from tests.helpers import regression
+from tests.tracked.support import QUIET, linear_problem, stored_runs
+
+pytestmark = pytest.mark.once
+
+X, Y = regression()
+
+
+def test_controls_sweeps_and_what_is_stored(store):
+    options = {**QUIET, "output": "figures", "beta_2": [0.99, 0.999]}
+    result = studies.ablate(
+        linear_problem(), controls=True, learning_rates=0.05, seeds=2, **options
+    )
+    table = result.table
+    assert len(table) == 12
+    assert table.loc["none beta_2=0.99", "reference"] == "both beta_2=0.99"
+    for beta in options["beta_2"]:
+        curves = {arm: result.curves(f"{arm} beta_2={beta}", "loss") for arm in ("both", "none")}
+        assert_allclose(
+            result.curves(f"none+schedule beta_2={beta}", "loss"), curves["both"], rtol=1e-4
+        )
+        assert not np.allclose(curves["none"], curves["both"], rtol=1e-2)
+
+    runs = {run.info.run_name: run for run in stored_runs(store)}
+    assert len(runs) == 24
+    params = runs["first beta_2=0.99 5e-2 s1"].data.params
+    keys = ("bias_correction", "beta_2", "learning_rate", "seed")
+    assert [params[key] for key in keys] == ["first", "0.99", "0.05", "1"]
+    featured = result.featured_runs()["both beta_2=0.99"]
+    assert [each.path for each in store.client.list_artifacts(featured)] == ["figure.png"]
+    assert result.figure_path.stat().st_size > 10_000
+    pd.testing.assert_frame_equal(studies.load(result.design.study[:6]).table, table)
+
+
+def test_schedules_and_warm_up(store):
+    options = {"schedules": ["linear", "cosine"], "warmup": 4, "learning_rates": 0.1, "seeds": 1}
+    result = studies.compare(["sgd"], linear_problem(), **options, **QUIET)
+    t = np.arange(12)
+    rates = result.history(Trial("sgd schedule=linear", 0.1, 0), "learning_rate")
+    assert_allclose(
+        rates.reindex(t + 1, method="ffill"), 0.1 * (1 - t / 12) * np.minimum(1, (t + 1) / 4), 1e-6
+    )
+
+
+def test_the_grid_grows_up_to_its_limit_and_earlier_runs_are_kept(store):
+    def run(extend):
+        options = {**QUIET, "extend": extend, "learning_rates": [1e-3, 3e-3, 1e-2], "seeds": 2}
+        return studies.compare(["sgd", "adagrad"], linear_problem(), **options)
+
+    short = run(1)
+    assert short.grids["sgd"] == [1e-3, 3e-3, 1e-2, 3e-2]
+    assert short.table["on_edge"].all()
+    longer = run(8)
+    assert not longer.table["on_edge"].any()
+    assert set(short.runs["run_id"]) < set(longer.runs["run_id"])
+    assert len(stored_runs(store)) == len(longer.runs)
+
+
+def test_a_failing_run_is_reported_and_retried(store, monkeypatch):
+    def run():
+        return studies.compare(
+            ["sgd", "adam"], linear_problem(), learning_rates=0.1, seeds=2, **QUIET
+        )
+
+    fit, calls = trainer._Trainer.fit, iter(range(99))
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer._Trainer, "fit", lambda *a: 1 / 0 if next(calls) == 1 else fit(*a))
+        broken = run()
+    assert broken.failures == {"sgd 1e-1 s1": "ZeroDivisionError: division by zero"}
+    assert "1 runs failed" in broken.verdict
+    mended = run()
+    assert not mended.failures
+    assert len(stored_runs(store)) == 4
+    assert len(set(broken.runs["run_id"]) & set(mended.runs["run_id"])) == 3
+
+
+def custom(scale, private=1):
+    class Scaled(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self._private = private
+
+        def call(self, x):
+            return x * scale * self._private
+
+    return stack(Scaled)
+
+
+def stack(*makers, activation=None):
+    def build():
+        middle = [make() for make in makers]
+        return keras.Sequential([keras.Input((4,)), *middle, keras.layers.Dense(1, activation)])
+
+    return build
+
+
+def wired(swap, factor=2):
+    def build():
+        x = keras.Input((4,))
+        pair = [keras.layers.Dense(1)(x), keras.ops.sum(x * factor, axis=1, keepdims=True)]
+        return keras.Model(x, keras.layers.Subtract()(pair[::-1] if swap else pair))
+
+    return build
+
+
+def test_any_change_makes_another_study_and_no_change_the_same():
+    def study(arms=("sgd", "adam"), options=None, **changes):
+        return studies.compare(
+            arms, linear_problem(**changes), dry_run=True, **options or {}
+        ).design.study
+
+    variants = [
+        dict,
+        lambda: {"train": (X, Y)},
+        lambda: {"train": (X, np.where(Y.max() == Y, 0, Y))},
+        lambda: {"validation": (X, Y)},
+        lambda: {"batch_size": None},
+        lambda: {"loss": "mae"},
+        lambda: {"loss": keras.losses.Huber(1.0)},
+        lambda: {"loss": keras.losses.Huber(2.0)},
+        lambda: {"loss": lambda y, out: (y - out) ** 2},
+        lambda: {"loss": lambda y, out: (y - out) ** 4},
+        lambda: {"metrics": [keras.metrics.MeanAbsoluteError()]},
+        lambda: {"build_model": stack(activation="tanh")},
+        lambda: {"build_model": stack(lambda: keras.layers.Dropout(0.1))},
+        lambda: {"build_model": stack(lambda: keras.layers.Dropout(0.2))},
+        lambda: {"build_model": stack(lambda: keras.layers.ActivityRegularization(0.1))},
+        lambda: {"build_model": stack(lambda: keras.layers.Lambda(lambda x: x + 1))},
+        lambda: {"build_model": stack(lambda: keras.layers.Lambda(lambda x: x + 2))},
+        lambda: {"build_model": custom(1)},
+        lambda: {"build_model": custom(2)},
+        lambda: {"build_model": custom(2, private=2)},
+        lambda: {"build_model": wired(False)},
+        lambda: {"build_model": wired(True)},
+        lambda: {"build_model": wired(True, factor=3)},
+        lambda: {"arms": ["sgd", "adam:epsilon=0.1"]},
+        lambda: {"options": {"epochs": 4}},
+        lambda: {"options": {"beta_1": 0.5}},
+        lambda: {"options": {"schedules": "cosine"}},
+    ]
+    first, again = ([study(**variant()) for variant in variants] for _ in range(2))
+    assert first == again
+    assert len(set(first)) == len(variants)
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return X[index::4], Y[index::4]
+
+
+def test_data_sets_give_the_same_rows_however_they_shuffle():
+    tf = pytest.importorskip("tensorflow")
+    rows = tf.data.Dataset.from_tensor_slices((X, Y))
+    problems = [
+        linear_problem(train=s, batch_size="auto") for s in (Batches(), rows.shuffle(32).batch(8))
+    ]
+    assert [problem.batch_size for problem in problems] == [8, 8]
+    assert_array_equal(np.hstack(problems[0].train), np.hstack(problems[1].train))
+    assert_array_equal(
+        np.unique(np.hstack(problems[0].train), axis=0), np.unique(np.hstack([X, Y]), axis=0)
+    )
+    with pytest.raises(StudyError, match="never ends"):
+        linear_problem(train=rows.batch(8).repeat())
+    with pytest.warns(UserWarning, match="other examples on each pass"):
+        linear_problem(train=rows.shuffle(32).batch(20, drop_remainder=True))
+
+
+@pytest.mark.parametrize(
+    "train",
+    [(pd.DataFrame(X), pd.DataFrame(Y)), (X.tolist(), Y.tolist()), [X.astype("float64"), Y]],
+    ids=["pandas", "lists", "float64"],
+)
+def test_forms_of_arrays(train):
+    assert_array_equal(np.hstack(linear_problem(train=train).train), np.hstack([X, Y]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": (X, Y[:5])}, r"number of rows: \[32, 5\]"),
+        ({"train": (X * np.nan, Y)}, "NaN"),
+        ({"train": (X.astype(str), Y)}, "Encode them"),
+        ({"train": iter([])}, "only once"),
+        ({"validation": None}, "`validation` must be"),
+        ({"validation": (X[:, :3], Y)}, "trial step"),
+        ({"train": (X[:, :3], Y)}, "Building 'line'"),
+        ({"batch_size": 0}, "`batch_size`"),
+        ({"loss": "mean_error"}, "mean_error"),
+        ({"loss": lambda y, out: out * np.nan}, "nan from the start"),
+        ({"build_model": lambda: 1 / 0}, "`build_model`.*ZeroDivisionError"),
+        ({"build_model": lambda: None}, "not NoneType"),
+    ],
+)
+def test_a_mistake_in_a_problem_shows_before_any_run(store, changes, message):
+    with pytest.raises(ValueError, match=message):
+        studies.ablate(linear_problem(**changes), **QUIET)
+    assert not stored_runs(store)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "modes"),
+    [("adamax", ["first", "none"]), ("lamb:weight_decay=0.1", ["both", "first", "second", "none"])],
+)
+def test_the_family_is_ablated_in_the_modes_that_it_has(optimizer, modes):
+    assert list(studies.ablate(linear_problem(), optimizer=optimizer, dry_run=True).arms) == modes

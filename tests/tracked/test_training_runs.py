@@ -1,0 +1,127 @@
+"""A study's runs equal those of a fresh `compile` and `fit`."""
+
+import keras
+import pytest
+from numpy.testing import assert_allclose
+
+import keras_optim
+from keras_optim import studies
+from keras_optim.problems import digits_vae
+from keras_optim.studies import data
+from keras_optim.studies.design import Trial
+from keras_optim.tracking import MLflowLogger
+from tests.helpers import BACKEND, regression
+from tests.tracked.support import QUIET, history, linear_problem, stored_runs
+
+
+class InStudyOrder(keras.utils.PyDataset):
+    def __init__(self, problem, seed, epochs):
+        super().__init__()
+        rows, self.train = data.row_count(problem.train), problem.train
+        cuts = (data.cut(data.shuffled(rows, seed, e), problem.batch_size) for e in range(epochs))
+        self.batches = [batch for matrices in cuts for matrix in matrices for batch in matrix]
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return data.map_arrays(lambda array: array[self.batches[index]], self.train)
+
+
+def assert_equals_plain_fit(store, result, problem, trial, optimizer):
+    keras.utils.set_random_seed(trial.seed)
+    model = problem.build_model()
+    model.compile(optimizer, problem.loss, metrics=problem.metrics)
+    logger = MLflowLogger(experiment="plain fits")
+    model.fit(
+        InStudyOrder(problem, trial.seed, result.design.epochs),
+        epochs=result.design.epochs,
+        steps_per_epoch=problem.steps_per_epoch,
+        validation_data=problem.validation,
+        validation_batch_size=problem.batch_size,
+        callbacks=[logger],
+        shuffle=False,
+        verbose=0,
+    )
+    keys = ["loss", "epoch_loss", "val_loss", "update_norm", "learning_rate"]
+    for key in keys + [f"val_{name}" for name in problem.metrics or ()]:
+        expected, actual = history(store, logger.run_id, key), result.history(trial, key)
+        assert list(actual.index) == list(expected), key
+        assert_allclose(actual, list(expected.values()), rtol=1e-4, err_msg=key)
+
+
+def test_the_vae_after_other_runs_have_used_its_compiled_step(store):
+    problem = digits_vae()
+    result = studies.ablate(problem, learning_rates=3e-3, beta_2=0.99, seeds=2, epochs=1, **QUIET)
+    optimizer = keras_optim.Adam(3e-3, beta_2=0.99, bias_correction=False)
+    assert_equals_plain_fit(store, result, problem, Trial("none", 3e-3, 1), optimizer)
+    first_losses = {
+        seed: {result.history(Trial(arm, 3e-3, seed), "loss")[1] for arm in result.grids}
+        for seed in (0, 1)
+    }
+    assert len(first_losses[0]) == len(first_losses[1]) == 1
+    assert first_losses[0] != first_losses[1]
+
+
+class Doubling(keras.Model):
+    """A `train_step` of its own, which trains on twice the targets."""
+
+    def train_step(self, *arguments):
+        *state, (x, y) = arguments
+        return super().train_step(*state, (x, 2 * y))
+
+
+def two_inputs():
+    left, right = keras.Input((1,), name="left"), keras.Input((3,), name="right")
+    hidden = keras.layers.Dense(5, use_bias=False)(keras.layers.Concatenate()([left, right]))
+    # On PyTorch, unseeded dropout shares its generator with the data loader of `fit`.
+    dropout = keras.layers.Dropout(0.3, seed=5 if BACKEND == "torch" else None)
+    hidden = dropout(keras.layers.BatchNormalization()(hidden))
+    return Doubling({"left": left, "right": right}, keras.layers.Dense(1)(hidden))
+
+
+def test_a_demanding_model_with_stock_and_scheduled_optimizers(store):
+    x, y = regression(30)
+    pair = ({"left": x[:, :1], "right": x[:, 1:]}, y)
+    problem = linear_problem(
+        build_model=two_inputs, train=pair, validation=pair, metrics=["mae"], epochs=2
+    )
+
+    def ours(rate):
+        schedule = keras_optim.schedules.inverse_time_decay(rate, 0.5)
+        return keras_optim.Nesterov(schedule, gradient_accumulation_steps=2, weight_decay=0.1)
+
+    arms = {"stock": keras.optimizers.RMSprop(rho=0.5), "ours": ours(7.0)}
+    result = studies.compare(arms, problem, learning_rates=0.01, seeds=2, **QUIET)
+    for arm, optimizer in [("stock", keras.optimizers.RMSprop(0.01, 0.5)), ("ours", ours(0.01))]:
+        assert_equals_plain_fit(store, result, problem, Trial(arm, 0.01, 1), optimizer)
+
+
+@pytest.mark.backend("tensorflow", "torch")
+def test_noise_from_outside_the_model_is_shared_by_all_arms(store):
+    class Noisy(keras.layers.Layer):
+        def call(self, x):
+            return x + keras.random.normal(keras.ops.shape(x))
+
+    problem = linear_problem(
+        build_model=lambda: keras.Sequential([keras.Input((4,)), Noisy(), keras.layers.Dense(1)])
+    )
+    result = studies.compare(
+        {"a": "sgd", "b": "sgd"}, problem, learning_rates=0.1, seeds=1, **QUIET
+    )
+    assert result.losses["a"] == result.losses["b"]
+
+
+def test_divergence_stops_a_run_and_never_ranks_as_best(store):
+    rates = [0.01, 0.1, 1e3]
+    result = studies.compare(
+        ["sgd", "momentum"], linear_problem(), learning_rates=rates, seeds=1, **QUIET
+    )
+    assert list(result.table["diverged"]) == [1, 1]
+    assert result.table["best_rate"].max() < 1e3
+    assert len(result.history(Trial("sgd", 1e3, 0), "loss")) <= 4
+    tagged = {
+        run.info.run_name for run in stored_runs(store) if run.data.tags["diverged"] == "true"
+    }
+    assert tagged == {"sgd 1000 s0", "momentum 1000 s0"}
+    assert "one seed" in result.verdict

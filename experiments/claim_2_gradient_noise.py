@@ -32,6 +32,6 @@ for momentum in (0.0, 0.9):
     panel.plot(sizes[:300], label=f"momentum {momentum}", linewidth=1)
 predicted = findings["error at momentum 0.0"] * np.sqrt(0.1 / 1.9)
 panel.axhline(predicted, color="0.3", linestyle="--", label="theory for 0.9")
-panel.set(xlabel="step", ylabel="error ÷ norm of the full gradient", ylim=(0, 2.6))
+panel.set(xlabel="step", ylabel="error ÷ norm of the full gradient", ylim=(0, 3.1))
 panel.legend(ncols=2, fontsize=9, loc="upper center")
 experiment.finish(figure, **findings, predicted=predicted)

@@ -6,7 +6,7 @@ from common import Experiment, descend, panels
 import keras_optim
 
 experiment = Experiment(__file__, __doc__)
-figure, [panel] = panels("Steps when the gradient leaps from 1 to 30 once")
+figure, [panel] = panels("The gradient leaps from 1 to 30, once")
 gradients = np.ones(100)
 gradients[60] = 30
 sizes = {}
@@ -19,8 +19,8 @@ for name, optimizer in [
     sizes[name] = -np.diff(descend(optimizer, lambda _, feed=feed: next(feed), 0.0, len(gradients)))
     experiment.log(name, step_size=sizes[name])
     panel.plot(range(1, 101), sizes[name], label=name)
-panel.set(xlabel="step", ylabel="step size")
-panel.legend()
+panel.set(xlabel="step", ylabel="step size", ylim=(0, 1.3))
+panel.legend(loc="lower left")
 experiment.finish(
     figure,
     **{f"{name} before the leap": size[59] for name, size in sizes.items()},

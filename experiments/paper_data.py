@@ -1,5 +1,8 @@
 """The data of the Adam paper's experiments, and real stand-ins for where it can't be downloaded."""
 
+import gzip
+from pathlib import Path
+
 import keras
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
@@ -11,25 +14,30 @@ PAPER_SIZE = {"action": "store_true", "help": "the paper's sizes, which want a G
 
 def image_flags(default):
     choices = ["mnist", "cifar10", "fashion_mnist"]
-    return {"data": {"choices": choices, "default": default}, "paper": PAPER_SIZE}
+    folder = {"type": Path, "help": "in place of --data: the four .gz files of an MNIST-like set"}
+    return {"data": {"choices": choices, "default": default}, "folder": folder, "paper": PAPER_SIZE}
+
+
+def _read_idx(folder, part):
+    def read(name, header_size):
+        content = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header_size)
+
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
 
 
 def images(experiment, rows):
     """A name, then training and validation pairs. Pixels lie in [0, 1], with channels last."""
     if experiment.quick:
         return "digits", *((x[:100].reshape(-1, 8, 8, 1), y[:100]) for x, y in digits.split())
-    name = experiment.flags.data
-    pairs = getattr(keras.datasets, name).load_data()
-    limits = (None, None) if experiment.flags.paper else (rows, 1000)
-    return name, *(
-        (
-            (x[:n] / np.float32(255)).reshape(
-                -1, *x.shape[1:3], x[0].size // np.prod(x.shape[1:3])
-            ),
-            y[:n].ravel(),
-        )
-        for (x, y), n in zip(pairs, limits, strict=True)
-    )
+    if folder := experiment.flags.folder:
+        name, pairs = folder.name, [_read_idx(folder, part) for part in ("train", "t10k")]
+    else:
+        name = experiment.flags.data
+        pairs = getattr(keras.datasets, name).load_data()
+    limits = (None, None) if experiment.flags.paper else (rows, 500)
+    pairs = [(x[:count], y[:count]) for (x, y), count in zip(pairs, limits, strict=True)]
+    return name, *((x.reshape(*x.shape[:3], -1) / np.float32(255), y.ravel()) for x, y in pairs)
 
 
 def bag_of_words(experiment, rows, words=10_000):

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 from keras.optimizers import schedules
+from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from keras_optim import checks
 from keras_optim.core import rate
 
-Schedule = schedules.LearningRateSchedule
 _register = keras.saving.register_keras_serializable("keras_optim")
 
 

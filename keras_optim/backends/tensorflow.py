@@ -139,10 +139,10 @@ class TensorFlow(Backend):
         replica.merge_call(merged, args=(gradients,))
 
     def update(self, job: Job) -> None:
-        if _in_xla() or not job.fused:
-            super().update(job)
+        if job.fused:
+            tensorflow_update.run(job, _in_xla())
         else:
-            tensorflow_update.run(job)
+            super().update(job)
 
     def compile_reader(
         self, function: Callable[..., Tensor], variables: Sequence[Variable]

@@ -1,4 +1,4 @@
-"""TensorFlow updates outside XLA: a fused kernel where one fits, else the rule in few ops."""
+"""TensorFlow updates: a fused kernel where one fits, else the rule in few ops."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,9 +26,9 @@ def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     return indexed_case(index, [if_false, if_true], lower_using_switch_merge=False)
 
 
-def run(job: Job) -> None:
+def run(job: Job, in_xla: bool) -> None:
     recipe = job.recipe
-    apply_kernel = _choose_kernel(job.kernel(), recipe.dtype)
+    apply_kernel = None if in_xla else _choose_kernel(job.kernel(), recipe.dtype)
     # A kernel would need further passes for these; XLA folds them into the rule.
     has_extra_passes = recipe.alters_gradient or recipe.expects_decay()
     for_kernel, by_shape = [], defaultdict(list)
@@ -38,7 +38,7 @@ def run(job: Job) -> None:
         is_large = shape.num_elements() > SMALL
         if apply_kernel and not (is_large and has_extra_passes):
             for_kernel.append((variables, gradient))
-        elif is_large and not tf.distribute.has_strategy():
+        elif is_large and not (in_xla or tf.distribute.has_strategy()):
             _compiled(recipe)(variables, gradient, job.scalars)
         else:
             key = (

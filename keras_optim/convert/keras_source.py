@@ -74,7 +74,7 @@ def _learning_rate(optimizer: keras.Optimizer) -> Any:
     source, steps = stock.rate_source(optimizer), optimizer.gradient_accumulation_steps
     if isinstance(source, keras.Variable):
         return float(source.numpy())
-    if steps and isinstance(source, schedules.Schedule):
+    if steps and isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
         # Keras asks the schedule about the update's last micro-batch.
         return schedules.Recount(source, times=steps, offset=steps - 1)
     return source

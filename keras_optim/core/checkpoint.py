@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 #: These change how a step is computed or how the slots started, not what the state means.
-_FREE_OPTIONS = ("fused", "initial_accumulator_value", "loss_scale_factor")
+_FREE_OPTIONS = ("fused", "initial_accumulator_value")
 
 
 class CheckpointError(ValueError):
@@ -157,7 +157,7 @@ class Checkpoint:
     def restore_options(self, optimizer: "Optimizer") -> None:
         header = self.header
         for key, option in optimizer._settings.options.items():
-            if isinstance(option, Number) and key not in _FREE_OPTIONS and key in header["options"]:
+            if isinstance(option, Number) and key in header["options"]:
                 setattr(optimizer, key, header["options"][key])
         if header["learning_rate"] is not None and optimizer._rate.variable is not None:
             optimizer.learning_rate = header["learning_rate"]

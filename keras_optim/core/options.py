@@ -113,7 +113,7 @@ class Correction(Option):
 
 def number(optional: bool = False, **bounds: float) -> Any:
     """A live number, at least 0 unless `above`, `at_least`, `below` or `at_most` say otherwise."""
-    return Number(optional, **bounds)
+    return Number(optional, False, **bounds)
 
 
 def switch(**bounds: float) -> Any:

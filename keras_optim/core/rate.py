@@ -4,12 +4,11 @@ import inspect
 from typing import Any
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_optim import checks
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable
-
-Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 def check(learning_rate: Any) -> Any:
@@ -47,7 +46,7 @@ class Rate:
         if self.variable is not None:
             return backend.read(self.variable)
         with backend.scalar_scope():
-            if isinstance(self.source, Schedule):
+            if isinstance(self.source, LearningRateSchedule):
                 rate = self.source(keras.ops.convert_to_tensor(finished))
             elif self._takes_step:
                 # TensorFlow won't mix an integer tensor with Python floats.

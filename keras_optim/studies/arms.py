@@ -30,7 +30,7 @@ MOST_ARMS = 100
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arm:
     name: str
-    optimizer_class: type
+    optimizer_class: Any
     config: dict[str, Any]
     #: For each update, the multiple of the run's learning rate that it uses.
     shape: np.ndarray
@@ -44,7 +44,7 @@ class Arm:
     def optimizer(self, learning_rate: float = 1.0) -> keras.Optimizer:
         optimizer = self.optimizer_class.from_config(
             {**self.config, "learning_rate": learning_rate}
-        )  # type: ignore[attr-defined]
+        )
         if self.decay_exclusions:
             optimizer.exclude_from_weight_decay(var_names=self.decay_exclusions)
         if self.loss_scaling:
@@ -157,17 +157,16 @@ def correction_modes(optimizer: Any, steps: int, controls: bool) -> list[Arm]:
         return arms
     if algorithm not in ("Adam", "AdaBelief", "Yogi") or base.config["weight_decay"]:
         raise StudyError(
-            "The controls need Adam, AdaBelief or Yogi without weight decay. For others, correction "
-            "is not the same as a schedule."
+            "The controls need Adam, AdaBelief or Yogi without weight decay. For others, "
+            "correction is not the same as a schedule."
         )
     warm = arms[-1].with_warmup(max(1, len(base.shape) // 10))
-    scheduled = dataclasses.replace(arms[-1], labels={"correction": "as a schedule"})
+    # `sweep` adds the schedule itself, once the betas are known.
+    labels = {"correction": "as a schedule"}
     return [
         *arms,
-        *(
-            dataclasses.replace(arm, name=name)
-            for arm, name in [(warm, "none+warmup"), (scheduled, "none+schedule")]
-        ),
+        dataclasses.replace(warm, name="none+warmup"),
+        dataclasses.replace(arms[-1], name="none+schedule", labels=arms[-1].labels | labels),
     ]
 
 

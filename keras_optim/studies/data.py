@@ -34,8 +34,8 @@ def read(source: Any, what: str) -> tuple[Any, int | None]:
             data, batch_size = _read_dataset(source, what)
             if digest(_read_dataset(source, what)[0]) != digest(data):
                 warnings.warn(
-                    f"`{what}` gives other examples on each pass. The study trains on one pass, and "
-                    "can't be resumed. Augment with layers in the model, and drop no remainder.",
+                    f"`{what}` gives other examples on each pass. The study trains on one pass, "
+                    "and can't be resumed. Augment with the model's layers, and drop no remainder.",
                     stacklevel=4,
                 )
         return data, batch_size

@@ -23,7 +23,6 @@ STYLE: Any = {
     "axes.titlesize": 11,
     "grid.alpha": 0.25,
     "legend.frameon": False,
-    "text.parse_math": False,  # Names are the user's text.
 }
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#444444"]
@@ -34,7 +33,7 @@ Colours = dict[str, Any]
 def overview(result: "Result") -> Figure:
     design = result.design
     groups = list(dict.fromkeys(design.arms.values()))
-    with rc_context(STYLE):
+    with rc_context({**STYLE, "text.parse_math": False}):  # Names are the user's text.
         figure = Figure(
             (13, 0.4 + 4 * len(groups)), dpi=130 if len(groups) < 5 else 80, layout="constrained"
         )

@@ -110,7 +110,7 @@ class _Describer:
         ]
         if _is_installed(function.__module__):
             return self.describe([function.__module__, function.__qualname__, cells])
-        names, pending = [], [function.__code__]
+        names, pending = list[str](), [function.__code__]
         while pending:
             names += (code := pending.pop()).co_names
             pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]

@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib
-import importlib.util
 import sys
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import keras
 from keras_optim.studies.errors import StudyError, blaming
 from keras_optim.studies.problem import Problem
 
+_FILE_MODULE = "keras_optim_problem"
 BUILT_IN = {
     "digits-vae": "keras_optim.problems:digits_vae",
     "digits-classifier": "keras_optim.problems:digits_classifier",
@@ -51,9 +52,8 @@ def _namespace(place: str) -> dict[str, Any]:
     if not path.is_file():
         raise StudyError(f"There is no file '{place}'.")
     with _importing_from(path.parent):
-        spec = importlib.util.spec_from_file_location("keras_optim_problem", path)
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[_FILE_MODULE] = types.ModuleType(_FILE_MODULE)
+        module.__file__ = str(path)
         # From source: cached bytecode would miss an edit made within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         cloudpickle.register_pickle_by_value(module)

@@ -59,7 +59,8 @@ def batches(
     ]
     # Parameters go apart from points, since one that clashes fails its whole request.
     for start in range(0, max(map(len, named)), _NAMES_PER_BATCH):
-        yield Batch(run_id, (), *(dict(each[start : start + _NAMES_PER_BATCH]) for each in named))
+        some_params, some_tags = (dict(each[start : start + _NAMES_PER_BATCH]) for each in named)
+        yield Batch(run_id, params=some_params, tags=some_tags)
     for start in range(0, len(points), POINTS_PER_BATCH):
         yield Batch(run_id, points[start : start + POINTS_PER_BATCH])
     if status:

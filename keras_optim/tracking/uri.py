@@ -12,7 +12,7 @@ class TrackingError(RuntimeError):
 
 
 def resolve(uri: str | Path | None) -> str:
-    """The given URI, else the one set for MLflow, else the default. SQLite paths become absolute."""
+    """The given URI, else the one set for MLflow, else the default. Paths become absolute."""
     import mlflow
     import sqlalchemy
 

@@ -1,3 +1,4 @@
+import gzip
 import runpy
 import sys
 from pathlib import Path
@@ -48,8 +49,18 @@ def test_images_come_from_keras_datasets(monkeypatch, name, shape):
 
     pair = (np.full((9, *shape), 255, "uint8"), np.zeros((9, 1), "uint8"))
     monkeypatch.setattr(getattr(keras.datasets, name), "load_data", lambda: (pair, pair))
-    _, (x, y), _ = paper_data.images(flags(data=name), rows=5)
+    _, (x, y), _ = paper_data.images(flags(data=name, folder=None), rows=5)
     assert (x.shape, x.max(), y.shape) == ((5, *shape, 1)[:4], 1, (5,))
+
+
+def test_images_come_from_a_folder_of_idx_files():
+    import paper_data
+
+    for part in ("train", "t10k"):
+        Path(f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + b"3" * 2 * 784))
+        Path(f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes([0] * 8 + [4, 9])))
+    _, (x, y), _ = paper_data.images(flags(folder=Path()), rows=5)
+    assert (x.shape, x.mean(), list(y)) == ((2, 28, 28, 1), pytest.approx(0.2), [4, 9])
 
 
 def test_words_come_from_imdb_or_a_file(monkeypatch):

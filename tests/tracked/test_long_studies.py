@@ -26,7 +26,8 @@ from sibling import Scaled
 def problem():
     x = np.random.normal(size=(48, 4))
     return Problem(
-        name="own", loss="mse", train=(x[:32], x[:32, :1]), validation=(x[32:], x[32:, :1]), epochs=2,
+        name="own", loss="mse", train=(x[:32], x[:32, :1]), validation=(x[32:], x[32:, :1]),
+        epochs=2,
         build_model=lambda: keras.Sequential([Scaled(), keras.layers.Dense(1)]), batch_size=8,
     )
 """

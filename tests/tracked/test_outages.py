@@ -119,7 +119,8 @@ def test_ctrl_c_ends_the_run_as_killed(store):
         from tests.tracked.support import on_batch
         interrupt = on_batch({3: lambda: signal.raise_signal(signal.SIGINT)})
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        fit(small_model(keras_optim.SGD()), callbacks=[keras_optim.tracking.MLflowLogger(), interrupt])
+        logger = keras_optim.tracking.MLflowLogger()
+        fit(small_model(keras_optim.SGD()), callbacks=[logger, interrupt])
     """
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode
     [run] = stored_runs(store)

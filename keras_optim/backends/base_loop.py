@@ -19,7 +19,12 @@ class RateControl(NamedTuple):
 
 def build(model: keras.Model, batch: Any) -> None:
     """Create the weights, metrics and optimizer state as `fit` would, without running a step."""
-    model._symbolic_build(data_batch=to_device(batch))
+    if type(model).call is not keras.Model.call:
+        model._symbolic_build(data_batch=to_device(batch))
+    elif not all(layer.built for layer in model.layers):
+        raise ValueError("A model without `call` needs layers that are built already.")
+    elif model.optimizer is not None:
+        model.optimizer.build(model.trainable_variables)
 
 
 def wiring(function: keras.Function) -> list[Any]:

@@ -139,10 +139,12 @@ class TensorFlow(Backend):
         replica.merge_call(merged, args=(gradients,))
 
     def update(self, job: Job) -> None:
-        if job.fused:
-            tensorflow_update.run(job, _in_xla())
-        else:
+        if not job.fused:
             super().update(job)
+        elif _in_xla():
+            tensorflow_update.run_in_xla(job)
+        else:
+            tensorflow_update.run(job)
 
     def compile_reader(
         self, function: Callable[..., Tensor], variables: Sequence[Variable]

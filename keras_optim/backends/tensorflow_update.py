@@ -26,9 +26,16 @@ def branch(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     return indexed_case(index, [if_false, if_true], lower_using_switch_merge=False)
 
 
-def run(job: Job, in_xla: bool) -> None:
+def run_in_xla(job: Job) -> None:
+    """XLA fuses the rule anyway. A function for each shape saves tracing it for every weight."""
+    update = _for_one_weight(job.recipe, jit_compile=False)
+    for each, gradient in zip(job.variables, job.gradients, strict=True):
+        update({name: raw(variable) for name, variable in each.items()}, gradient, job.scalars)
+
+
+def run(job: Job) -> None:
     recipe = job.recipe
-    apply_kernel = None if in_xla else _choose_kernel(job.kernel(), recipe.dtype)
+    apply_kernel = _choose_kernel(job.kernel(), recipe.dtype)
     # A kernel would need further passes for these; XLA folds them into the rule.
     has_extra_passes = recipe.alters_gradient or recipe.expects_decay()
     for_kernel, by_shape = [], defaultdict(list)
@@ -38,8 +45,8 @@ def run(job: Job, in_xla: bool) -> None:
         is_large = shape.num_elements() > SMALL
         if apply_kernel and not (is_large and has_extra_passes):
             for_kernel.append((variables, gradient))
-        elif is_large and not (in_xla or tf.distribute.has_strategy()):
-            _compiled(recipe)(variables, gradient, job.scalars)
+        elif is_large and not tf.distribute.has_strategy():
+            _for_one_weight(recipe, jit_compile=True)(variables, gradient, job.scalars)
         else:
             key = (
                 (tuple(shape), gradient.dtype) if recipe.elementwise and not is_large else id(each)
@@ -72,17 +79,16 @@ def _run_stacked(
             variables[name].assign(part, read_value=False)
 
 
-def _compiled(recipe: Recipe) -> Callable[..., None]:
-    """The rule under XLA, traced and compiled once for each shape."""
-    if "compiled" not in recipe.cache:
-        recipe.cache["compiled"] = tf.function(
-            lambda variables, gradient, scalars: _run_stacked(
-                recipe, [(variables, gradient)], scalars
-            ),
-            jit_compile=True,
-            autograph=False,
-        )
-    return recipe.cache["compiled"]
+def _for_one_weight(recipe: Recipe, jit_compile: bool) -> Callable[..., None]:
+    """The rule as a function that is traced, and perhaps compiled, once for each shape."""
+
+    def update(variables: dict[str, tf.Variable], gradient: Tensor, scalars: Scalars) -> None:
+        _run_stacked(recipe, [(variables, gradient)], scalars)
+
+    key = "compiled" if jit_compile else "traced"
+    if key not in recipe.cache:
+        recipe.cache[key] = tf.function(update, jit_compile=jit_compile or None, autograph=False)
+    return recipe.cache[key]
 
 
 def _shrink(weights: list[tf.Variable], shrinkage: Tensor) -> None:

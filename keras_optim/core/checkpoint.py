@@ -183,9 +183,9 @@ class Checkpoint:
 
 
 def _pair_up(weights: list[Variable], saved: list[dict[str, Any]]) -> list[int]:
-    """By path if the same weights were saved, else by position, else by path for a subset.
+    """By position, as Keras loads the weights themselves, or else by path.
 
-    Position comes before a subset because Keras numbers unnamed layers per process: `dense_1`
+    Position comes first because Keras numbers unnamed layers per process: `dense_1`
     may be the second layer of the saved model and the first of this one.
     """
     paths = [path_of(weight) for weight in weights]
@@ -201,16 +201,16 @@ def _pair_up(weights: list[Variable], saved: list[dict[str, Any]]) -> list[int]:
         return re.sub(r"_\d+(?=/|:|$)", "", short_path(path))
 
     named = by_name(str) or by_name(short_path)
-    if named and len(paths) == len(saved):
-        return named
     trainable = [index for index, entry in enumerate(saved) if entry["trainable"]]
     for indices in (list(range(len(saved))), trainable):
         if [unnumbered(saved_paths[index]) for index in indices] == list(map(unnumbered, paths)):
+            if named and len(paths) == len(saved) and named != indices:
+                raise CheckpointError("its weights have the same names, but in another order")
             return indices
     if named:
         return named
     unknown = next((path for path in paths if path not in saved_paths), paths[0])
     raise CheckpointError(
-        f"it is for {len(saved)} weights ({', '.join(saved_paths[:4])}, ...), among which "
-        f"'{unknown}', one of the {len(paths)} here, can't be identified"
+        f"it is for {len(saved)} weights ({', '.join(saved_paths[:4])}, ...), and has nothing for "
+        f"'{unknown}', one of the {len(paths)} here. That may have been frozen during training"
     )

@@ -1,5 +1,6 @@
 """An optimizer's arguments: checking them, changing them in mid-training, and its config."""
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -174,6 +175,10 @@ class Tunable(keras.optimizers.Optimizer):
         if self._state is not None:
             self._store(self._settings.changed_in(self._state.hyperparameters))
         config = {**super().get_config(), **self._settings.values}
+        # A subclass may keep an argument as a plain attribute, without declaring an option.
+        for name in inspect.signature(type(self).__init__).parameters:
+            if name not in config and name in self.__dict__:
+                config[name] = getattr(self, name)
         if self._rate.variable is not None:
             config["learning_rate"] = self._rate.number()
         if exclusions := self._exclusions.config():

@@ -19,6 +19,7 @@ from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan import Plan, check_size
 from keras_optim.studies.problem import Problem
 from keras_optim.studies.result import Result
+from keras_optim.studies.trainer import Runner
 from keras_optim.tracking.store import DEFAULT_EXPERIMENT, Store
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
@@ -125,8 +126,11 @@ def _study(
     experiment = (
         options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or DEFAULT_EXPERIMENT
     )
+    runner = Runner(plan)
+    study = fingerprint.with_behaviour(plan.design.study, runner.check())
+    runner.plan = dataclasses.replace(plan, design=dataclasses.replace(plan.design, study=study))
     with _progress_bar(plan.design.title, options.progress) as progress:
-        result = Result(engine.run(plan, store, experiment, machines, progress))
+        result = Result(engine.run(runner, store, experiment, machines, progress))
     result.publish_figure(options.output)
     return result
 

@@ -28,7 +28,7 @@ def row_count(data: Any) -> int:
 
 
 def read(source: Any, what: str) -> tuple[Any, int | None]:
-    """`(x, y)` or `(x, y, sample_weight)` as arrays, and the batch size if the source has one."""
+    """Arrays as `fit` passes them to `train_step`, and the batch size if the source has one."""
     if isinstance(source, keras.utils.PyDataset) or hasattr(source, "as_numpy_iterator"):
         with blaming(f"Reading `{what}`"):
             data, batch_size = _read_dataset(source, what)
@@ -48,7 +48,7 @@ def _as_arrays(source: Any, what: str) -> Any:
     parts = tuple(source) if isinstance(source, tuple | list) else (source,)
     if not 1 <= len(parts) <= 3 or parts[0] is None:
         raise StudyError(f"`{what}` must be (x, y), (x, y, sample_weight) or (x,).")
-    data = tuple(_convert(part, what) for part in (*parts, None)[: max(2, len(parts))])
+    data = keras.utils.pack_x_y_sample_weight(*(_convert(part, what) for part in parts))
     if any(array.ndim == 0 for array in leaves(data)):
         raise StudyError(f"`{what}` holds a single number where rows belong. Is it batched?")
     lengths = [len(array) for array in leaves(data)]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 
 from keras_optim.studies import grid, workers
 from keras_optim.studies.design import Trial
-from keras_optim.studies.plan import Plan
 from keras_optim.studies.records import Outcome, Records
 from keras_optim.studies.trainer import Runner
 from keras_optim.tracking.store import Store
@@ -27,9 +26,9 @@ class Machines:
 
 
 def run(
-    plan: Plan, store: Store, experiment: str, machines: Machines, progress: Progress
+    runner: Runner, store: Store, experiment: str, machines: Machines, progress: Progress
 ) -> Records:
-    design = plan.design
+    design = runner.plan.design
     records = Records(store, store.experiment_id(experiment), design)
     records.clear_unfinished()
     execute = None
@@ -39,7 +38,7 @@ def run(
             planned = design.trials(grid.grids(design, stored))
             missing = [trial for trial in planned if trial not in stored]
             if execute is None:
-                execute = stack.enter_context(_executor(plan, machines, missing))
+                execute = stack.enter_context(_executor(runner, machines, missing))
                 records.announce()
             progress(len(planned) - len(missing), len(planned))
             if not missing:
@@ -49,15 +48,12 @@ def run(
 
 
 def _executor(
-    plan: Plan, machines: Machines, missing: list[Trial]
+    runner: Runner, machines: Machines, missing: list[Trial]
 ) -> contextlib.AbstractContextManager[workers.Executor]:
-    runner = Runner(plan)
-    if missing:
-        runner.check()
-        if machines.ray is not None:
-            return workers.on_ray(plan, machines.ray, machines.gpus_per_run)
-        if machines.workers > 1:
-            return workers.local(plan, min(machines.workers, len(missing)))
+    if missing and machines.ray is not None:
+        return workers.on_ray(runner.plan, machines.ray, machines.gpus_per_run)
+    if missing and machines.workers > 1:
+        return workers.local(runner.plan, min(machines.workers, len(missing)))
     return contextlib.nullcontext(lambda trials: map(runner.run, trials))
 
 

@@ -33,6 +33,12 @@ def of_study(problem: Problem, settings: Any) -> str:
     return hashlib.sha256(json.dumps(_Describer().describe(parts)).encode()).hexdigest()[:12]
 
 
+def with_behaviour(fingerprint: str, losses: list[float]) -> str:
+    """Add what the model really computes, which covers whatever the description can't see."""
+    rounded = [f"{loss:.4e}" for loss in losses]
+    return hashlib.sha256(repr((fingerprint, rounded)).encode()).hexdigest()[:12]
+
+
 def _is_installed(module_name: str | None) -> bool:
     """Libraries are known by name; the user's own code is read."""
     path = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
@@ -103,12 +109,13 @@ class _Describer:
         return self.describe(members)
 
     def _describe_function(self, function: types.FunctionType) -> Any:
-        if hasattr(function, "__wrapped__"):
+        is_library_code = function.__code__.co_filename.startswith(_INSTALLED)
+        if is_library_code and hasattr(function, "__wrapped__"):
             return self.describe(function.__wrapped__)
         cells = [
             cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
         ]
-        if _is_installed(function.__module__):
+        if is_library_code:
             return self.describe([function.__module__, function.__qualname__, cells])
         names, pending = list[str](), [function.__code__]
         while pending:
@@ -122,15 +129,13 @@ class _Describer:
         return self.describe([function.__code__, defaults, cells, used])
 
     def _describe_operation(self, operation: keras.Operation) -> Any:
+        is_own = not _is_installed(type(operation).__module__)
         own = {
             name: value
             for name, value in vars(operation).items()
-            if name not in _keras_attributes() and not name.startswith("_")
+            if name not in _keras_attributes() | {"_auto_config"}
+            and (is_own or not name.startswith("_") or _is_setting(value))
         }
-        if not _is_installed(type(operation).__module__):
-            skipped = _keras_attributes()
-            own |= {k: v for k, v in vars(operation).items() if k not in skipped and k[0] == "_"}
-            own.pop("_auto_config", None)
         parts = [
             type(operation),
             own,
@@ -148,6 +153,15 @@ class _Describer:
         if isinstance(value, keras.Metric | keras.Loss) or hasattr(value, "get_config"):
             state = {k: v for k, v in vars(value).items() if k != "name" and not k.startswith("_")}
             return self.describe([type(value), state, getattr(value, "_fn_kwargs", None)])
-        if _is_installed(type(value).__module__) and not isinstance(value, types.SimpleNamespace):
-            return type(value).__qualname__
-        return self.describe([type(value), getattr(value, "__dict__", None)])
+        state = getattr(value, "__dict__", {})
+        if _is_installed(type(value).__module__):
+            state = {
+                k: v for k, v in state.items() if k[0] != "_" and isinstance(v, int | float | str)
+            }
+        return self.describe([type(value), getattr(value, "__name__", None), state])
+
+
+def _is_setting(value: Any) -> bool:
+    """What is worth reading among a library layer's private attributes, where caches live too."""
+    items = keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, int | float | keras.Layer) for item in items)

@@ -35,8 +35,8 @@ class Runner:
         self._trainers: dict[str, _Trainer] = {}
         self._is_repeatable: bool | None = None
 
-    def check(self) -> None:
-        """Take some steps, so that a mistake in the problem shows before the sweep."""
+    def check(self) -> list[float]:
+        """Take some steps, so that a mistake shows before the sweep. Returns a few losses."""
         with blaming(f"A trial step on '{self.plan.problem.name}'"):
             trainer = self._trainer(next(iter(self.plan.arms.values())))
             first, second = (trainer.probe() for _ in range(2))
@@ -46,6 +46,7 @@ class Runner:
             )
         # Randomness that is no variable of the model survives a reset.
         self._is_repeatable = bool(np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
+        return [first[0], first[-1]]
 
     def start(self, seed: int) -> list[np.ndarray]:
         if seed not in self._starts:
@@ -161,6 +162,8 @@ class _Trainer:
                         metrics = self._inspector.metrics(seen[index], updates)
                         diagnostics.record(series, [("", metrics)], step)
 
+            if step == design.steps:  # As `fit` does last of all: an average replaces the weights.
+                self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
             sizes = [len(rows) for matrix in matrices for rows in matrix]
             logs = {"epoch_loss": np.average(losses, weights=sizes), **self._validate()}
             series.add_all(logs, step)

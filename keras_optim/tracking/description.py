@@ -18,12 +18,19 @@ def suffixes(optimizers: list[keras.Optimizer]) -> list[str]:
     return [f"/{i}_{each.name}" if len(optimizers) > 1 else "" for i, each in enumerate(optimizers)]
 
 
-def parameters(optimizer: keras.Optimizer | None) -> dict[str, str]:
+def of_model(model: keras.Model) -> dict[str, str]:
+    """A model such as a GAN keeps its own optimizers, beside an RMSprop that Keras adds unasked."""
+    own = [v for k, v in vars(model).items() if isinstance(v, keras.Optimizer) and k != "optimizer"]
+    is_unused = own and stock.algorithm(model.optimizer) == "RMSprop"
+    return parameters(*own) if is_unused else parameters(model.optimizer)
+
+
+def parameters(*optimizers: keras.Optimizer | None) -> dict[str, str]:
     """The class and the arguments of the optimizers inside any wrappers."""
-    inner = stock.unwrap(optimizer)
+    inner = [each for optimizer in optimizers for each in stock.unwrap(optimizer)]
     params: dict[str, Any] = {"optimizer": "+".join(type(each).__name__ for each in inner)}
-    if inner and optimizer is not inner[0]:
-        params["optimizer_wrapper"] = type(optimizer).__name__
+    if inner and optimizers[0] is not inner[0]:
+        params["optimizer_wrapper"] = type(optimizers[0]).__name__
     for each, suffix in zip(inner, suffixes(inner), strict=True):
         config = each.get_config()
         del config["name"]

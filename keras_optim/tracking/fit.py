@@ -47,37 +47,33 @@ class FitRecorder:
         self._series = series
         self._epoch_steps = epoch_steps
         self._followed: list[_Followed] | None = None
-        self._loss: BatchLoss | None = None
+        self._loss = BatchLoss.of(self._model)
+        self._read: Callable[[], list[float]] | None = None
         self._first_batch = self._updates = 0
         self._next_measured = 1
 
-    def begin_epoch(self) -> None:
-        if self._loss:
-            self._loss.restart()
+    def close(self) -> None:
+        self._loss.release()
 
     def begin_batch(self, batch: int) -> None:
         self._first_batch = batch
         if self._followed is None:  # Not before now: a callback may have restored a checkpoint.
             inner = stock.unwrap(self._fetch().optimizer)
             self._followed = list(map(_Followed, inner, description.suffixes(inner)))
-        if self._loss and self._loss.is_crowded:
-            self._fetch()
-            self._loss.set_aside()
+        self._loss.begin(self._fetch)
         if self._updates + 1 >= self._next_measured and self._model.steps_per_execution == 1:
             for each in self._followed:
                 if each.updates_after(1) and not each.inspector.replays:
                     each.snapshot = each.inspector.snapshot(self._fetch().trainable_weights)
 
     def end_batch(self, batch: int, logs: dict[str, Any]) -> None:
-        followed, reported = self._followed or [], logs.get("loss")
-        has_loss = isinstance(reported, float)
-        if self._loss is None:
-            self._loss = BatchLoss(self._fetch(), logs["loss"] if has_loss else 0.0)
+        followed = self._followed or []
+        if self._read is None:  # Not before now: on TensorFlow, the first batch builds them.
             followed = self._followed = [f for f in followed if f.inspector.optimizer.built]
             self._rates = [each.inspector.rate_variable() for each in followed]
             watched = [f.inspector.counter for f in followed]
             watched += [rate for rate in self._rates if rate is not None]
-            self._read = backend.watch(self._model, watched + self._loss.variables)
+            self._read = backend.watch(self._model, watched)
         values = iter(self._read())
         advanced = [int(next(values)) - each.batches for each in followed]
         self.step += self._batches_run(batch, max(advanced, default=0))
@@ -92,11 +88,8 @@ class FitRecorder:
                 level = description.tidy(each.rate)
                 self._series.add_level(f"learning_rate{each.suffix}", level, self.step)
                 updated.append((each, updates))
-        if has_loss:
-            self._series.add("loss", self._loss.of_batch(logs["loss"], list(values)), self.step)
-            if self._loss.is_aside:
-                self._fetch()
-                self._loss.put_back(logs)
+        if isinstance(logs.get("loss"), float):
+            self._series.add("loss", self._loss.end(self._fetch, logs), self.step)
         self._updates += max((updates for _, updates in updated), default=0)
         if updated and self._updates >= self._next_measured:
             self._measure([each for each, _ in updated])

@@ -45,14 +45,10 @@ class MLflowLogger(keras.callbacks.Callback):
         _Fit.abort_unfinished()
         self._fit = None
         if backend.is_chief(self.model):
-            params = description.parameters(self.model.optimizer) | self._extra_params
+            params = description.of_model(self.model) | self._extra_params
             run = runs.open_run(self.tracking_uri, self.experiment, self.run_name)
             self.run_id = run.run_id
             self._fit = _Fit(self, run, params)
-
-    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if self._fit:
-            self._fit.recorder.begin_epoch()
 
     def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         if self._fit:
@@ -99,6 +95,7 @@ class _Fit:
 
     def close(self, status: str) -> None:
         self.run.steps = self.recorder.step
+        self.recorder.close()
         try:
             self.writer.close(self.run.tags(), status if self.run.is_own else None)
         finally:

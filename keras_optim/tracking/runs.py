@@ -27,9 +27,10 @@ class Run:
         self.fits += 1
         logged = {}
         for name, value in params.items():
-            if name not in self.params:
+            # After the first fit, the user may have taken a name without our knowing.
+            if name not in self.params and self.fits == 1:
                 logged[name] = self.params[name] = value
-            elif self.params[name] != value:
+            elif self.params.get(name) != value:
                 logged[f"fit_{self.fits}.{name}"] = value
         return logged
 

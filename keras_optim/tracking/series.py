@@ -49,7 +49,10 @@ class Series:
     def add_all(self, values: Mapping[str, Any], step: int) -> None:
         """Add numbers, and the elements of small arrays as `key/0`, `key/1`, ..."""
         for key, value in values.items():
-            array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+            try:
+                array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+            except (TypeError, ValueError):
+                continue
             if not np.can_cast(array.dtype, float) or array.size > MOST_ELEMENTS:
                 continue
             for index, number in enumerate(array.flat):

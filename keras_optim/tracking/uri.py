@@ -50,10 +50,15 @@ def database_path(uri: str) -> Path | None:
 
 
 def _split(uri: str) -> tuple[str, str, str, str]:
-    """Scheme, user information, address and query. A password may hold `@`, `/` or `?`."""
-    match = re.fullmatch(r"([\w+.-]+://)?(?:(.*)@)?([^?]*)(?:\?(.*))?", uri, re.DOTALL)
+    """Scheme, user information, address and query. Passwords and queries may both hold an `@`."""
+    match = re.fullmatch(r"([\w+.-]+://)?(.*?)(?:\?([\w.-]+=.*|[^@]*))?", uri, re.DOTALL)
     assert match is not None
-    scheme, user, address, query = match.groups("")
+    scheme, location, query = match.groups("")
+    user, _, address = location.rpartition("@")
+    if "@" in query and not re.fullmatch(r"(\[.*\]|[^:/]*)(:\d+)?(/.*)?", address):
+        # That was no address: the `?` stood inside a password.
+        user, _, rest = f"{location}?{query}".rpartition("@")
+        address, _, query = rest.partition("?")
     return scheme, user, address, query
 
 

@@ -115,6 +115,15 @@ def test_clipping_can_be_switched_on_until_the_step_is_traced():
             optimizer.clipnorm = None
 
 
+def test_an_undeclared_argument_of_a_subclass_is_in_its_config():
+    class Flagged(SGD):
+        def __init__(self, flag=False, **kwargs):
+            super().__init__(**kwargs)
+            self.flag = flag
+
+    assert Flagged.from_config(Flagged(flag=True).get_config()).flag
+
+
 def test_gradients_must_match_the_weights():
     optimizer, known = keras_optim.SGD(), weight()
     optimizer.build([known])

@@ -166,6 +166,13 @@ def test_state_for_other_weights_is_refused(other, message):
     assert not restored.built
 
 
+def test_weights_whose_names_and_positions_disagree_are_refused():
+    optimizer, weights = Momentum(), [weight(name="w_1"), weight(name="w_2")]
+    optimizer.apply([tensor(1.0), tensor(2.0)], weights)
+    with pytest.raises(ValueError, match="another order"):
+        copy.deepcopy(optimizer).build(weights[::-1])
+
+
 def test_a_newer_format_is_refused():
     trained(Adam()).save_weights("model.weights.h5")
     with h5py.File("model.weights.h5", "r+") as file:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import keras_optim
-from keras_optim.tracking import MLflowLogger
+from keras_optim.tracking import MLflowLogger, description
 from tests.helpers import BACKEND, array, fit, regression, small_model
 from tests.optimizers.test_devices import run_two_ranks
 from tests.tracked.support import history, on_batch, stored_runs, wait_until
@@ -63,16 +63,30 @@ def test_keras_prints_and_returns_the_same(store, capsys):
 
 @pytest.mark.parametrize("first", [1e7, np.inf])
 def test_small_losses_after_a_huge_one(store, first):
-    """They vanish in the float32 total behind Keras' running mean."""
+    """They vanish in the float32 total behind Keras' running mean. Two loggers share that."""
     targets = np.array([first, 1, 0.1, 0.2, 0.3], "float32")
     results = []
-    for callbacks in ([], [logger := MLflowLogger()]):
+    for callbacks in ([], [MLflowLogger(), logger := MLflowLogger()]):
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         model.compile(keras_optim.SGD(), lambda y, out: y + 0 * out)
         arguments = {"batch_size": 1, "shuffle": False, "verbose": 0, "callbacks": callbacks}
         results.append(model.fit(np.ones((5, 1)), targets[:, None], **arguments).history)
     assert results[0] == results[1]
     assert list(history(store, logger.run_id, "loss").values())[2:] == pytest.approx(targets[2:])
+
+
+def test_an_evaluation_between_batches_does_not_leak_into_the_loss(store):
+    model, (x, y) = small_model(keras_optim.SGD(0.0)), regression()
+    logged = Logged(store, model, on_batch({2: lambda: model.evaluate(x, y + 10, verbose=0)}))
+    assert_allclose(list(logged["loss"].values()), batch_losses(32, 8), rtol=1e-4)
+
+
+@pytest.mark.once
+def test_a_models_own_optimizer_is_named_rather_than_keras_default():
+    model = small_model("rmsprop")
+    model.generator_optimizer = keras_optim.Adam(3e-4)
+    params = description.of_model(model)
+    assert (params["optimizer"], params["learning_rate"]) == ("Adam", "0.0003")
 
 
 def weight_path(model):
@@ -177,10 +191,13 @@ def test_a_second_fit_continues_the_users_run(store):
     with mlflow.start_run():
         Logged(store, model)
         model.optimizer.beta_1 = 0.5
+        mlflow.log_param("momentum", "the user's")
         logged = Logged(store, model)
         assert logged.run.info.status == "RUNNING"
-    assert list(logged["loss"]) == list(range(1, 9))
+        logged = Logged(store, small_model(keras_optim.Momentum()))
+    assert list(logged["loss"]) == list(range(1, 13))
     params = logged.run.data.params
+    assert (params["fit_3.optimizer"], params["fit_3.momentum"]) == ("Momentum", "0.9")
     assert (params["beta_1"], params["fit_2.beta_1"]) == ("0.9", "0.5")
     assert "fit_2.beta_2" not in params
 
@@ -188,7 +205,12 @@ def test_a_second_fit_continues_the_users_run(store):
 @pytest.mark.once
 def test_odd_metrics_lose_no_other_point(store):
     odd = {"top@1 (%)": 1.0, "top@1 [%]": 2.0, "../up": 3.0, "": 4.0, "x" * 300: 5.0, "text": "no"}
-    odd |= {"low": -np.inf, "unknown": np.nan, "by class": np.array([6.0, 7.0])}
+    odd |= {
+        "ragged": [[1, 2], [3]],
+        "low": -np.inf,
+        "unknown": np.nan,
+        "by class": np.array([6.0, 7.0]),
+    }
     add = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(odd))
     metrics = Logged(store, small_model(keras_optim.SGD()), add).run.data.metrics
     assert {1, 2, 3, 4, 5, 6, 7} <= set(metrics.values())

@@ -104,12 +104,17 @@ def test_a_wrong_address_fails_before_training():
     assert int(model.optimizer.iterations) == 0
 
 
-@pytest.mark.parametrize("password", ["hunter2", "p@ss/word?", "a%40b", "x:y#z"])
+@pytest.mark.parametrize("password", ["hunter2", "p@ss/word?", "a%40b", "x:y#z", "a?b=c"])
 def test_credentials_are_removed_from_any_text(password):
     given = f"postgresql://someone:{password}@127.0.0.1:5432/db?sslpassword=opensesame"
     assert uri.redact(given) == "postgresql://127.0.0.1:5432/db"
     scrubbed = uri.scrub(f"failed at {given} with '{password}' and opensesame", given)
     assert scrubbed == "failed at postgresql://127.0.0.1:5432/db with '***' and ***"
+
+
+def test_an_at_sign_in_the_query_hides_nothing_but_the_query():
+    given = "http://127.0.0.1:5000/path?user=me@example.org&token=hunter2"
+    assert uri.redact(given) == "http://127.0.0.1:5000/path"
 
 
 def test_ctrl_c_ends_the_run_as_killed(store):

@@ -136,6 +136,8 @@ def test_any_change_makes_another_study_and_no_change_the_same():
         lambda: {"build_model": stack(lambda: keras.layers.ActivityRegularization(0.1))},
         lambda: {"build_model": stack(lambda: keras.layers.Lambda(lambda x: x + 1))},
         lambda: {"build_model": stack(lambda: keras.layers.Lambda(lambda x: x + 2))},
+        lambda: {"build_model": stack(lambda: keras.layers.Pipeline([keras.layers.Rescaling(2)]))},
+        lambda: {"build_model": stack(lambda: keras.layers.Pipeline([keras.layers.Rescaling(3)]))},
         lambda: {"build_model": custom(1)},
         lambda: {"build_model": custom(2)},
         lambda: {"build_model": custom(2, private=2)},
@@ -150,6 +152,17 @@ def test_any_change_makes_another_study_and_no_change_the_same():
     first, again = ([study(**variant()) for variant in variants] for _ in range(2))
     assert first == again
     assert len(set(first)) == len(variants)
+
+
+def test_a_change_that_only_shows_in_the_loss_makes_another_study(store):
+    def study(value):
+        hidden = pd.Series([value])
+        problem = linear_problem(loss=lambda y, out: hidden.item() * (y - out) ** 2, epochs=1)
+        return studies.compare(
+            ["sgd", "sgd:clipvalue=1"], problem, learning_rates=0.01, seeds=1, **QUIET
+        )
+
+    assert study(1.0).design.study != study(2.0).design.study
 
 
 class Batches(keras.utils.PyDataset):

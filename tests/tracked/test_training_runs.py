@@ -112,6 +112,42 @@ def test_noise_from_outside_the_model_is_shared_by_all_arms(store):
     assert result.losses["a"] == result.losses["b"]
 
 
+def test_a_moving_average_of_the_weights_is_what_gets_scored(store):
+    problem, arms = linear_problem(), ["sgd", "sgd:use_ema=true,ema_momentum=0.9"]
+    result = studies.compare(arms, problem, learning_rates=0.05, seeds=1, **QUIET)
+    model = problem.model_for(0, keras_optim.SGD(0.05, use_ema=True, ema_momentum=0.9))
+    model.fit(InStudyOrder(problem, 0, 3), shuffle=False, verbose=0)
+    assert result.losses[arms[1]] == pytest.approx(
+        model.evaluate(*problem.validation, verbose=0), 1e-5
+    )
+
+
+@pytest.mark.backend("tensorflow")
+def test_a_model_with_no_call_and_no_targets(store):
+    tf = pytest.importorskip("tensorflow")
+
+    class Autoencoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+            self.tracker = keras.metrics.Mean(name="total")
+
+        def test_step(self, batch):
+            return {"loss": self.tracker(tf.reduce_mean((self.inner(batch) - batch) ** 2))}
+
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self.inner(batch) - batch) ** 2)
+            weights = self.trainable_weights
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {"loss": self.tracker(loss)}
+
+    x, _ = regression()
+    problem = linear_problem(build_model=Autoencoder, loss=None, train=(x,), validation=(x,))
+    result = studies.compare(["sgd", "adam"], problem, learning_rates=0.05, seeds=1, **QUIET)
+    assert_equals_plain_fit(store, result, problem, Trial("adam", 0.05, 0), keras_optim.Adam(0.05))
+
+
 def test_divergence_stops_a_run_and_never_ranks_as_best(store):
     rates = [0.01, 0.1, 1e3]
     result = studies.compare(

@@ -32,8 +32,8 @@ bench: $(VENV)/.installed-dev
 	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks || exit; done
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(if $(filter torch dev,$*),$(BIN)/pip install --quiet $(TORCH))
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(if $(filter torch dev,$*),$(BIN)/pip install --quiet --no-compile $(TORCH))
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(BIN)/pip:

@@ -64,6 +64,8 @@ def _study_seconds(folder, seeds, name):
 
 
 def study(_names):
+    if keras.config.backend() == "torch":
+        return  # It has no compiled loop, so a study there saves only the logging.
     problem = digits_classifier()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         mlflow.set_tracking_uri(f"sqlite:///{folder}/plain.db")

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -155,16 +156,19 @@ class Torch(Backend):
         return isinstance(gradient, torch.Tensor) and gradient.layout != torch.strided
 
     def standardize(self, gradients: list[Any], weights: list[Variable]) -> list[Tensor | Rows]:
-        return [
-            gradient
-            if type(gradient) is torch.Tensor and gradient.layout is torch.strided
-            else self._standardize(gradient)
-            for gradient in gradients
-        ]
+        # With hundreds of small tensors, a Python loop over them costs as much as their update.
+        if (
+            not torch.compiler.is_compiling()
+            and set(map(type, gradients)) == {torch.Tensor}
+            and set(map(operator.attrgetter("layout"), gradients)) == {torch.strided}
+        ):
+            return gradients
+        return [self._standardize(gradient) for gradient in gradients]
 
     def _standardize(self, gradient: Any) -> Tensor | Rows:
         if not self.is_sparse(gradient):
-            return keras.ops.convert_to_tensor(gradient)
+            is_tensor = isinstance(gradient, torch.Tensor)
+            return gradient if is_tensor else keras.ops.convert_to_tensor(gradient)
         gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
         if gradient.is_sparse and gradient.sparse_dim() == 1:
             merged = gradient.coalesce()

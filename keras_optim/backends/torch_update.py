@@ -4,6 +4,7 @@ Work of several passes is cut into blocks that stay in the cache, and small tens
 into blocks so that they share each call.
 """
 
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -41,11 +42,7 @@ def run(job: Job) -> bool:
     if not (fused and at_once) or fused.needs_packing:
         if not all(map(torch.Tensor.is_contiguous, columns["weight"])):
             return False
-        dtype = layout.like.dtype
-        columns["gradient"] = [
-            g if g.dtype is dtype and g.is_contiguous() else g.to(dtype).contiguous()
-            for g in job.gradients
-        ]
+        columns["gradient"] = _packed(job.gradients, layout.like.dtype)
 
     if fused is None:
         _run_rule(job, layout, columns)
@@ -54,6 +51,13 @@ def run(job: Job) -> bool:
     else:
         _run_kernel_in_blocks(job, layout, columns, fused)
     return True
+
+
+def _packed(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    dtypes = set(map(operator.attrgetter("dtype"), tensors))
+    if dtypes == {dtype} and all(map(torch.Tensor.is_contiguous, tensors)):
+        return tensors
+    return [tensor.to(dtype).contiguous() for tensor in tensors]
 
 
 def _run_rule(job: Job, layout: "_Layout", columns: Columns) -> None:

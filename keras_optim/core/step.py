@@ -181,13 +181,14 @@ class _Update:
         return self.optimizer.kernel(Step(scalars))
 
     def dense(self, selection: Selection, gradients: list[Tensor]) -> None:
+        is_alone = len(selection.groups) == 1
         for group in selection.groups:
             recipe = group.recipe
             backend.update(
                 Job(
                     recipe,
                     group.variables,
-                    [gradients[position] for position in group.positions],
+                    gradients if is_alone else [gradients[place] for place in group.positions],
                     self._scalars_in(recipe.dtype),
                     lambda dtype=recipe.weight_dtype: self._kernel(dtype),  # type: ignore[misc]
                     self.optimizer.fused,

@@ -118,7 +118,10 @@ def test_jax_data_and_model_parallelism():
     ]:
         print(json.dumps([train_all(sharded), expected]))
     """
-    devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
+    devices = {
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
+        "JAX_PLATFORMS": "cpu",
+    }
     data_parallel, model_parallel = run_python(code, **devices).splitlines()
     assert_equal_runs(data_parallel)
     assert_equal_runs(model_parallel)

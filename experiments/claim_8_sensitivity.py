@@ -22,5 +22,5 @@ for panel, problem in zip(axes, problems, strict=True):
     best = result.table["val_loss"].min()
     panel.set_ylim(best - 0.02 * abs(result.initial_loss - best), (best + result.initial_loss) / 2)
     panel.set(xlabel="learning rate", ylabel="final validation loss")
-    panel.legend()
+figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
 experiment.finish(figure, **findings)

@@ -12,11 +12,14 @@ if TYPE_CHECKING:
 
 
 def _estimate(mean: float, high: float, sign: str = "") -> str:
-    if math.isnan(mean):
-        return "–"
-    return f"{mean:{sign}.{3 if sign else 4}g}" + (
-        "" if math.isnan(high) else f" ± {high - mean:.2g}"
-    )
+    """The margin to two digits, and the mean to the same place."""
+    margin = high - mean
+    if not margin > 0:
+        return "–" if math.isnan(mean) else f"{mean:{sign}.4g}"
+    places = 1 - math.floor(math.log10(margin))
+    if places > 5:
+        return f"{mean:{sign}.{2 if sign else 6}g} ± {margin:.1g}"
+    return f"{mean:{sign}.{max(places, 0)}f} ± {margin:.{max(places, 0)}f}"
 
 
 def _row(row: pd.Series) -> dict[str, str]:

@@ -12,7 +12,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 import keras_optim
 from keras_optim import Adam, Momentum
 from keras_optim.optimizers import BY_NAME
-from tests.helpers import array, assert_same_weights, fit, run_python, small_model, tensor, weight
+from tests.helpers import (
+    BACKEND,
+    array,
+    assert_same_weights,
+    fit,
+    run_python,
+    small_model,
+    tensor,
+    weight,
+)
 from tests.optimizers.cases import every_optimizer
 
 FIXTURES = Path(__file__).parent / "checkpoints"
@@ -210,6 +219,7 @@ def test_released_checkpoints_resume_on_any_backend(path):
     """Each file was saved after one epoch; beside it is where its unbroken run went next."""
     expected = json.loads(path.with_suffix(".json").read_text())
     model = keras.saving.load_model(path)
+    model.jit_compile = BACKEND == "jax"  # Saved as true, which takes long on PyTorch.
     config = keras.optimizers.serialize(model.optimizer)
     from_weights = small_model(keras.optimizers.deserialize(config))
     from_weights.load_weights(path.with_suffix(".weights.h5"))

@@ -84,7 +84,7 @@ def test_mirrored_overflow_on_one_replica_and_sparse_gradients():
     run(tf.constant(1.0))
     rows = lambda: tf.IndexedSlices(tf.ones((2, 1)), tf.constant([1, 1]), tf.constant([2, 1]))
     tf.function(lambda: strategy.run(lambda: adagrad.apply([rows()], [table])))()
-    print(json.dumps([float(scaled), int(wrapper.iterations), *array(table).ravel()]))
+    print(np.hstack([array(scaled), array(wrapper.iterations), array(table).ravel()]).tolist())
     """
     assert json.loads(run_python(TWO_TENSORFLOW_DEVICES + code)) == pytest.approx([0.9, 1, 0, -0.1])
 
@@ -99,7 +99,7 @@ def test_jax_data_and_model_parallelism():
     expected = train_all(whole_batch)
     mesh = distribution.DeviceMesh((2, 2), ("batch", "model"), distribution.list_devices())
     layouts = distribution.LayoutMap(mesh)
-    layouts["dense/kernel"] = ("model", None)
+    layouts[".*dense/kernel"] = ("model", None)
 
     def sharded(optimizer):
         keras.utils.clear_session(free_memory=False)  # Names the first layer "dense" again.

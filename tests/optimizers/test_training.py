@@ -203,12 +203,9 @@ def test_one_backend_and_no_mlflow_are_enough():
     hidden = {"tensorflow", "jax", "torch", "mlflow", "sklearn"} - {BACKEND}
     output = run_python(
         f"""
-        import sys
-        class Absent:
-            def find_spec(self, name, *_):
-                if name in {hidden}:
-                    raise ModuleNotFoundError(name, name=name)
-        sys.meta_path.insert(0, Absent())
+        from importlib.machinery import PathFinder
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *rest: None if name in {hidden} else find(name, *rest)
         import keras_optim
         from tests.helpers import descend
         print(descend(keras_optim.Adam(0.25), 1.0))

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import keras_optim
 from keras_optim.tracking import MLflowLogger, description
-from tests.helpers import BACKEND, array, fit, regression, small_model
-from tests.optimizers.test_devices import run_two_ranks
+from tests.helpers import BACKEND, array, fit, regression, run_python, small_model
+from tests.optimizers.test_devices import TWO_TENSORFLOW_DEVICES, run_two_ranks
 from tests.tracked.support import history, on_batch, stored_runs, wait_until
 
 
@@ -76,8 +76,13 @@ def test_small_losses_after_a_huge_one(store, first):
 
 
 def test_an_evaluation_between_batches_does_not_leak_into_the_loss(store):
-    model, (x, y) = small_model(keras_optim.SGD(0.0)), regression()
-    logged = Logged(store, model, on_batch({2: lambda: model.evaluate(x, y + 10, verbose=0)}))
+    class Evaluate(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 1:
+                self.model.evaluate(x, y + 10, verbose=0)
+
+    x, y = regression()
+    logged = Logged(store, small_model(keras_optim.SGD(0.0)), Evaluate())
     assert_allclose(list(logged["loss"].values()), batch_losses(32, 8), rtol=1e-4)
 
 
@@ -237,6 +242,21 @@ def test_a_train_step_that_reports_the_raw_loss(store):
     model.compile(keras_optim.SGD(0.0), "mse")
     losses = list(Logged(store, model)["loss"].values())
     assert_allclose(losses, np.add(batch_losses(32, 8), 1), rtol=1e-5)
+
+
+@pytest.mark.backend("tensorflow")
+def test_under_a_mirrored_strategy(store):
+    code = """
+    with strategy.scope():
+        model = small_model(keras_optim.Adam(0.0))
+    fit(model, callbacks=[keras_optim.tracking.MLflowLogger()])
+    """
+    run_python(TWO_TENSORFLOW_DEVICES + code)
+    [run] = stored_runs(store)
+    assert_allclose(
+        list(history(store, run.info.run_id, "loss").values()), batch_losses(32, 8), 1e-5
+    )
+    assert list(history(store, run.info.run_id, "first_moment_norm")) == [1, 2, 3, 4]
 
 
 @pytest.mark.backend("torch")

@@ -123,6 +123,7 @@ def test_a_moving_average_of_the_weights_is_what_gets_scored(store):
 
 
 @pytest.mark.backend("tensorflow")
+@pytest.mark.filterwarnings("ignore:The structure of `inputs`")
 def test_a_model_with_no_call_and_no_targets(store):
     tf = pytest.importorskip("tensorflow")
 

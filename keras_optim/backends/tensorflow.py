@@ -156,7 +156,11 @@ class TensorFlow(Backend):
 
     def watch(self, model: keras.Model, variables: Sequence[Variable]) -> Callable[[], list[float]]:
         watched = [raw(variable) for variable in variables]
-        return lambda: [float(variable.value()) for variable in watched]
+        if any(isinstance(variable, tf.distribute.DistributedValues) for variable in watched):
+            return lambda: [float(variable.value()) for variable in watched]
+        # The bare op skips the scopes that `value()` enters, which shows on a tiny model.
+        places = [{"resource": variable.handle, "dtype": variable.dtype} for variable in watched]
+        return lambda: [float(tf.raw_ops.ReadVariableOp(**place)) for place in places]
 
     def is_chief(self, model: keras.Model) -> bool:
         extended = model.distribute_strategy.extended

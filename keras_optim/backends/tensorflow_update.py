@@ -45,13 +45,12 @@ def run(job: Job) -> None:
         is_large = shape.num_elements() > SMALL
         if apply_kernel and not (is_large and has_extra_passes):
             for_kernel.append((variables, gradient))
-        elif is_large and not tf.distribute.has_strategy():
-            _for_one_weight(recipe, jit_compile=True)(variables, gradient, job.scalars)
+        elif recipe.elementwise and not is_large:
+            by_shape[tuple(shape), gradient.dtype].append((variables, gradient))
+        elif tf.distribute.has_strategy():
+            _run_stacked(recipe, [(variables, gradient)], job.scalars)
         else:
-            key = (
-                (tuple(shape), gradient.dtype) if recipe.elementwise and not is_large else id(each)
-            )
-            by_shape[key].append((variables, gradient))
+            _for_one_weight(recipe, jit_compile=True)(variables, gradient, job.scalars)
 
     for members in by_shape.values():
         _run_stacked(recipe, members, job.scalars)

@@ -204,6 +204,10 @@ class Backend(ABC):
         """A pure part of the step, in the form that runs best. `cache` lives as long as it does."""
         return function
 
+    def over_list(self, function: Callable[..., Any], cache: dict[str, Any]) -> Callable[..., Any]:
+        """Like `fuse`, for a function that maps its first argument, a list, member by member."""
+        return function
+
     def update(self, job: Job) -> None:
         for variables, gradient in zip(job.variables, job.gradients, strict=True):
             values = job.recipe.advance(self.read_all(variables), gradient, job.scalars)

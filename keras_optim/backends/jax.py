@@ -93,6 +93,11 @@ class Jax(Backend):
             cache[function.__name__] = jax.jit(function)
         return cache[function.__name__]
 
+    def over_list(self, function: Callable[..., Any], cache: dict[str, Any]) -> Callable[..., Any]:
+        # Taken one at a time, members of one shape share their compiled kernels.
+        fused = self.fuse(function, cache)
+        return lambda members, *shared: [fused([member], *shared)[0] for member in members]
+
     def update(self, job: Job) -> None:
         if not job.fused:
             super().update(job)

@@ -138,6 +138,12 @@ class TensorFlow(Backend):
             raise RuntimeError("Under a tf.distribute strategy, call `apply` in `strategy.run`.")
         replica.merge_call(merged, args=(gradients,))
 
+    def over_list(self, function: Callable[..., Any], cache: dict[str, Any]) -> Callable[..., Any]:
+        if not _in_xla():
+            return function
+        traced = cache.setdefault(function.__name__, tf.function(function, autograph=False))
+        return lambda members, *shared: [traced([member], *shared)[0] for member in members]
+
     def update(self, job: Job) -> None:
         if not job.fused:
             super().update(job)

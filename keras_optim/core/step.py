@@ -127,24 +127,19 @@ def _unscale_and_clip(
     if optimizer.loss_scale_factor:
         scale = scale / scalars["loss_scale_factor"]
     scale = scalars["gradient_scale"] = backend.cast(scale, state.dtype)
-    limit = "global_clipnorm" if optimizer.global_clipnorm else "clipnorm"
-    if not getattr(optimizer, limit):
-        return gradients
-    together = limit == "global_clipnorm"
-    factors, divisors = clipping.norm_factors(
-        gradients, scale, scalars[limit], state.dtype, together
-    )
-    if together:
+    if optimizer.clipnorm:
+
+        def clip(gradients: list[Any], scale: Tensor, limit: Tensor) -> list[Any]:
+            return clipping.clip_each(gradients, scale, limit, state.dtype)
+
+        return backend.over_list(clip, state.cache)(gradients, scale, scalars["clipnorm"])
+    if optimizer.global_clipnorm:
+        factors, divisors = clipping.norm_factors(
+            gradients, scale, scalars["global_clipnorm"], state.dtype, together=True
+        )
         scalars["gradient_scale"] = backend.scalar(factors[0])
         scalars["clip_divisor"] = backend.scalar(divisors[0])
-        return gradients
-    clipped = []
-    for gradient, factor, divisor in zip(
-        gradients, backend.unstack(factors), backend.unstack(divisors), strict=True
-    ):
-        values = backend.cast(clipping.values_of(gradient), state.dtype) * factor / divisor
-        clipped.append(Rows(gradient.indices, values) if isinstance(gradient, Rows) else values)
-    return clipped
+    return gradients
 
 
 class _Update:

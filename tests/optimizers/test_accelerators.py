@@ -81,6 +81,22 @@ def test_jax_neither_transfers_nor_retraces(name):
     assert len(traces) == 1
 
 
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("clipping", ["global_clipnorm", "clipnorm"])
+def test_the_compiled_program_grows_in_step_with_the_number_of_tensors(clipping):
+    jax = pytest.importorskip("jax")
+
+    def operands(count):
+        optimizer = keras_optim.Adam(**{clipping: 1.0})
+        weights = [weight([1.0, 2.0]) for _ in range(count)]
+        optimizer.build(weights)
+        values, state = ([each.value for each in group] for group in (weights, optimizer.variables))
+        lowered = jax.jit(optimizer.stateless_apply).lower(state, values, values)
+        return lowered.compile().as_text().count("%")
+
+    assert operands(40) <= 10 * operands(4)
+
+
 @pytest.mark.backend("torch")
 @every_optimizer
 def test_pytorch_never_reads_from_the_weights_device(name):

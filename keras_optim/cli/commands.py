@@ -13,6 +13,7 @@ import rich.table
 
 from keras_optim import studies
 from keras_optim.cli import environment
+from keras_optim.studies import startup
 from keras_optim.tracking import uri as uris
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def _without_credentials(argv: list[str], options: dict[str, Any]) -> list[str]:
 def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
     words = ["keras-optim", *_without_credentials(argv, options)]
     requested = options.pop("backend", None)
-    environment.load_backend(requested)
+    os.environ["KERAS_BACKEND"] = environment.choose_backend(requested)
+    startup.load_keras_quietly()
     if not requested:
         words += ["--backend", os.environ["KERAS_BACKEND"]]
     result = getattr(studies, command)(**options, command=shlex.join(words))

@@ -1,13 +1,9 @@
-"""Choosing a backend, and loading it quietly."""
+"""Choosing a backend."""
 
 import contextlib
-import importlib
 import importlib.util
 import json
 import os
-import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 BACKENDS = ("tensorflow", "jax", "torch")
@@ -32,28 +28,3 @@ def choose_backend(requested: str | None) -> str:
         if (configured := json.loads(settings.read_text()).get("backend")) in installed:
             return requested or configured
     return requested or installed[0]
-
-
-def load_backend(requested: str | None) -> None:
-    os.environ["KERAS_BACKEND"] = choose_backend(requested)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _held_back_stderr():
-        importlib.import_module("keras").ops.zeros(())  # Also looks for devices.
-
-
-@contextlib.contextmanager
-def _held_back_stderr() -> Iterator[None]:
-    """Native libraries log to the file descriptor before any setting applies. Shown on failure."""
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except Exception:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)

@@ -188,7 +188,7 @@ class Result:
 
     @property
     def file_stem(self) -> str:
-        problem = re.sub(r"[^A-Za-z0-9]+", "-", self.design.problem).strip("-")[:40]
+        problem = re.sub(r"\W+", "-", self.design.problem).strip("-")[:40]
         return "-".join(filter(None, (self.design.kind, problem, self.design.study)))
 
     def publish_figure(self, folder: str | Path | None) -> None:

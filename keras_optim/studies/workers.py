@@ -2,9 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
-import threading
-import time
+import socket
+import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import cloudpickle
 import keras
 import loky
 
+from keras_optim.studies import startup
 from keras_optim.studies.design import Trial
 from keras_optim.studies.errors import StudyError, blaming, summarize
 from keras_optim.studies.plan import Plan
@@ -24,6 +26,7 @@ Executor = Callable[[list[Trial]], Iterator[Outcome]]
 
 #: How often a trial is started again after its process died.
 RETRIES = 2
+CONNECT_SECONDS = 5
 
 #: In a worker: the pickled plan that it was given, and the runner made from it.
 _current: dict[str, Any] = {}
@@ -66,24 +69,14 @@ def _lost(trial: Trial, error: BaseException) -> Outcome:
     return Outcome(trial, Series(), error=summarize(error))
 
 
-def _start_local(pickled: bytes, parent: int) -> None:
-    def exit_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    _load(pickled)
-
-
 @contextlib.contextmanager
 def local(plan: Plan, count: int) -> Iterator[Executor]:
     """A pool for each process, since a death breaks a whole pool and hides whose fault it was."""
-    arguments = (_pickle(plan), os.getpid())
+    arguments = (os.getpid(), cloudpickle.dumps(functools.partial(_load, _pickle(plan))))
 
     def new_pool() -> Any:
         return loky.ProcessPoolExecutor(
-            1, initializer=_start_local, initargs=arguments, env=_environment()
+            1, initializer=startup.start_worker, initargs=arguments, env=_environment()
         )
 
     pools = [new_pool() for _ in range(count)]
@@ -125,6 +118,13 @@ def _run_on_ray(plan_reference: list[Any], trial: Trial) -> Outcome:
     return _run(trial)
 
 
+def _knock(address: str) -> None:
+    """Where nothing listens, Ray would keep trying for minutes, deaf to signals."""
+    parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+    if parts.port:
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+
+
 @contextlib.contextmanager
 def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[Executor]:
     """Outcomes come back to this process, so only it needs the store and its credentials."""
@@ -137,6 +137,7 @@ def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[Exe
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             with blaming(f"Connecting to Ray at {address}"):
+                _knock(address)
                 ray.init(address, logging_level="ERROR", log_to_driver=False)
             stack.callback(ray.shutdown)
         available = max(node["Resources"].get("GPU", 0) for node in ray.nodes())

@@ -31,6 +31,15 @@ def test_a_whole_study_prints_its_table_and_no_noise(store):
     assert {run.data.params.get("momentum") for run in stored_runs(store)} == {None, "0.9"}
 
 
+def test_neither_workers_nor_an_unused_tensorflow_make_noise(store):
+    pytest.importorskip("jax")
+    options = "--problem digits-classifier --learning-rates 1e-2 --seeds 1 --epochs 1 --workers 2"
+    command = [sys.executable, "-m", "keras_optim", "compare", "adam", "sgd", "--backend", "jax"]
+    command += options.split()
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [line.split()[-2] for line in finished.stderr.splitlines()] == ["2/2"]
+
+
 def test_help_loads_nothing_heavy():
     code = """
     import sys

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -133,3 +134,13 @@ def test_ray_with_a_gpu_for_each_run_and_a_worker_killed(
         ray.shutdown()
     assert killed
     assert gpus_free == [[0]]
+
+
+@pytest.mark.parametrize("scheme", ["", "ray://"])
+def test_a_ray_address_where_nothing_listens_is_refused(store, scheme):
+    pytest.importorskip("ray")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"{scheme}127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(studies.StudyError, match=r"Connecting to Ray at .* refused"):
+            studies.ablate("digits-classifier", epochs=1, ray=address, **QUIET)

@@ -45,7 +45,7 @@ def problem_from(source: Problem | str) -> Problem:
 
 
 def _namespace(place: str) -> dict[str, Any]:
-    if not place.endswith(".py"):
+    if not place.lower().endswith(".py"):
         with _importing_from(Path.cwd()):
             return vars(importlib.import_module(place))
     path = Path(place).expanduser().resolve()

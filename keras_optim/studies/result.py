@@ -105,10 +105,11 @@ class Result:
 
     @functools.cached_property
     def target_loss(self) -> float:
-        """Unless given, the lowest validation loss that every reported run ends at or below."""
+        """Unless given, the lowest validation loss that most seeds of every arm end at or below."""
         if self._target_loss is not None:
             return self._target_loss
-        return max((float(c.scores.max()) for c in self.choices.values() if c), default=math.nan)
+        medians = [np.quantile(c.scores, 0.5, method="higher") for c in self.choices.values() if c]
+        return float(max(medians, default=math.nan))
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:

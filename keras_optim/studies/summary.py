@@ -19,7 +19,7 @@ def _estimate(mean: float, high: float, sign: str = "") -> str:
     places = 1 - math.floor(math.log10(margin))
     if places > 5:
         return f"{mean:{sign}.{2 if sign else 6}g} ± {margin:.1g}"
-    return f"{mean:{sign}.{max(places, 0)}f} ± {margin:.{max(places, 0)}f}"
+    return f"{mean:{sign}z.{max(places, 0)}f} ± {margin:.{max(places, 0)}f}"
 
 
 def _row(row: pd.Series) -> dict[str, str]:

@@ -52,6 +52,7 @@ def test_table_and_verdict_across_pages(store, known, monkeypatch):
     table = result.table
     assert list(table["outcome"]) == ["reference", "better", "no detectable difference", "diverged"]
     assert list(table["val_loss"][:3]) == pytest.approx([2.1, 1.6, 2.1])
+    assert result.target_loss == pytest.approx(2.1)
     assert list(table["steps_to_target"][:3]) == [30, 20, 30]
     assert list(table["diverged"]) == [0, 0, 0, 9]
     assert result.verdict == (

@@ -39,7 +39,9 @@ def _named(ours: str, keras: bool = True, torch: str | None = None, **more: Any)
 def _momentum(name: str, nesterov: bool) -> Case:
     options = {"momentum": 0.9, "nesterov": nesterov}
     kernel = ("KerasMomentum", ("accum",), {"momentum": 0.9, "use_nesterov": nesterov})
-    return Case((name, {}), ("SGD", options), ("SGD", options), ("sgd", options), kernel)
+    peers = ("SGD", options), ("SGD", options), ("sgd", options)
+    variants = {"rate outside": {"learning_rate_placement": "outside"}} if nesterov else {}
+    return Case((name, {}), *peers, kernel, variants)
 
 
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "beta1_power": 0.5, "beta2_power": 0.9, "epsilon": 1e-8}

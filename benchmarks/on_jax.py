@@ -50,3 +50,8 @@ def sparse_rows(indices, values, shape):
 def copier(tensor):
     """Reads two tensors and writes one, in place."""
     return _in_place(lambda target, source: target + source, tensor.copy(), tensor)
+
+
+def idler(state, gradients):
+    """Takes a step's tensors, and does nothing with them."""
+    return _in_place(lambda state, _: state, state, gradients)

@@ -53,3 +53,8 @@ def copier(tensor):
     """Reads two tensors and writes one, in place."""
     target = tensor.clone()
     return _finished(lambda: target.add_(tensor))
+
+
+def idler(state, gradients):
+    """Takes a step's tensors, and does nothing with them. Here, passing a list is free."""
+    return _finished(lambda: None)

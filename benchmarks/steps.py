@@ -49,7 +49,7 @@ def dense(names):
             peers = [label for label in steps if label != "ours"]
             for label, options in case.variants.items():
                 steps[label] = step_of(keras_optim, case.ours, shapes, **options)
-            times = race(steps, *((9, 1) if size == "large" else (12, 4)))
+            times = race(steps, *((21, 1) if size == "large" else (40, 4)))
             fastest = min(peers, key=times.get, default=None)
             for label in ("ours", *case.variants):
                 rows.append(
@@ -77,7 +77,9 @@ def adam_limits(_names):
         steps[f"{size} extras"] = step_of(keras_optim, adam, each, **extras)
     steps["tenth large"] = step_of(keras_optim, adam, tenth)
     steps["tenth small"] = step_of(keras_optim, adam, SHAPES["small"][:30])
-    times = race(steps, rounds=9, burst=3)
+    # For each weight, Adam's step takes four tensors.
+    steps["idle"] = driver.idler(tensors(SHAPES["small"] * 3), tensors(SHAPES["small"]))
+    times = race(steps, rounds=21, burst=3)
     # Adam reads four tensors and writes three; the copy reads two and writes one.
     floor = times["copy"] * 7 / 3
     bandwidth = 12 * count / times["copy"] / 1e9
@@ -90,6 +92,7 @@ def adam_limits(_names):
             ]
             for size in SHAPES
         ),
+        ["small, only passing the tensors ÷ the step", ratio(times["idle"], times["small"])],
         ["ten times the weights", ratio(times["large"], times["tenth large"])],
         ["ten times the tensors", ratio(times["small"], times["tenth small"])],
     ]
@@ -120,7 +123,7 @@ def sparse(_names):
                 "sparse": step_of(keras_optim, spec, [EMBEDDING], [gradient]),
                 "dense": step_of(keras_optim, spec, [EMBEDDING]),
             },
-            rounds=5,
+            rounds=9,
             burst=5,
         )
         name = spec[0] + (", lazy" if spec[1] else "")

@@ -49,7 +49,7 @@ def dense(names):
             peers = [label for label in steps if label != "ours"]
             for label, options in case.variants.items():
                 steps[label] = step_of(keras_optim, case.ours, shapes, **options)
-            times = race(steps, *((21, 1) if size == "large" else (40, 4)))
+            times = race(steps, *((21, 1) if size == "large" else (80, 4)))
             fastest = min(peers, key=times.get, default=None)
             for label in ("ours", *case.variants):
                 rows.append(

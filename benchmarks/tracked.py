@@ -36,8 +36,8 @@ def _fitter(model, batch_size, steps):
 
 
 def _batch_size_for(model, step_seconds):
-    batch_size, steps = 256, 100
-    for _ in range(3):
+    batch_size, steps = 256, 600
+    for _ in range(2):
         took = race({"fit": _fitter(model, batch_size, steps)}, rounds=1)["fit"] / steps
         batch_size = max(1, round(batch_size * step_seconds / took))
     return batch_size

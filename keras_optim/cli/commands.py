@@ -36,7 +36,7 @@ def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
     words = ["keras-optim", *_without_credentials(argv, options)]
     requested = options.pop("backend", None)
     os.environ["KERAS_BACKEND"] = environment.choose_backend(requested)
-    startup.load_keras_quietly()
+    startup.load_libraries()
     if not requested:
         words += ["--backend", os.environ["KERAS_BACKEND"]]
     result = getattr(studies, command)(**options, command=shlex.join(words))

@@ -1,6 +1,7 @@
 """Starting a process that trains. Importing this module loads no backend."""
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -11,12 +12,13 @@ import time
 from collections.abc import Iterator
 
 
-def load_keras_quietly() -> None:
+def load_libraries() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _held_back_stderr():
+    with _held_back_stderr(), _without_collection():
         keras = importlib.import_module("keras")
         keras.ops.zeros(())  # Looks for devices.
         keras.utils.set_random_seed(0)  # Imports TensorFlow if it is installed, on any backend.
+        importlib.import_module("keras_optim.studies.api")
 
 
 def start_worker(parent: int, pickled_setup: bytes) -> None:
@@ -28,8 +30,19 @@ def start_worker(parent: int, pickled_setup: bytes) -> None:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    load_keras_quietly()
+    load_libraries()
     pickle.loads(pickled_setup)()
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Modules never become garbage, and searching them for it again and again costs seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -86,6 +87,18 @@ def stepper(optimizer, weights, compiled=True, xla=False):
 
 
 @contextlib.contextmanager
+def without_kernels():
+    """Steps take the portable way, as on a device that we have no kernels for."""
+    modules = ["cpu_kernels", *["torch.on_gpu"] * (BACKEND == "torch")]
+    with contextlib.ExitStack() as stack:
+        for name in modules:
+            stack.enter_context(
+                mock.patch(f"keras_optim.backends.{name}.why_not", return_value="a test")
+            )
+        yield
+
+
+@contextlib.contextmanager
 def x64():
     if not hasattr(keras.config, "x64_mode"):  # Before Keras 3.16, only JAX needs telling.
         with (
@@ -140,9 +153,10 @@ def blocks(page, language):
 
 def run_python(code, *arguments, **environment):
     """Run code in a fresh process, and return what it printed."""
+    path = (str(ROOT), os.environ.get("PYTHONPATH"))
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path)), **environment},
         capture_output=True,
         text=True,
         timeout=300,

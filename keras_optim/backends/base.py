@@ -1,21 +1,21 @@
 """The interface between the shared step and a backend, and the portable way to run a graph."""
 
 import contextlib
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_optim.backends.arrays import Arrays
-from keras_optim.backends.job import GRADIENT, Job, Table, Work
+from keras_optim.backends.job import Job, JobList, Table, Way
+from keras_optim.lowering.arrays import Arrays
+from keras_optim.lowering.lowered import GRADIENT, Lowered, Stage
 
 Tensor = Any
 Variable = Any
 #: By name, a tensor for each weight.
-Columns = dict[str, list[Tensor]]
+TensorLists = dict[str, list[Tensor]]
 
 
 class Rows(NamedTuple):
@@ -31,11 +31,14 @@ def path_of(weight: Variable) -> str:
 
 class Backend(ABC):
     arrays: Arrays
-    most_weights_in_a_job = sys.maxsize
 
     @property
     def host(self) -> Arrays:
         """What counters and settings are computed with."""
+        return self.arrays
+
+    def arrays_beside(self, like: Tensor) -> Arrays:
+        """Arrays that are made on the device of this tensor."""
         return self.arrays
 
     # Variables
@@ -99,6 +102,9 @@ class Backend(ABC):
     def device_of(self, weight: Variable) -> str:
         """A label shared by weights that one job may update together."""
         return ""
+
+    @abstractmethod
+    def is_on_accelerator(self, weight: Variable) -> bool: ...
 
     @abstractmethod
     def device_name(self) -> str: ...
@@ -168,9 +174,15 @@ class Backend(ABC):
         """Run one of two actions, which write to none but these variables."""
         self.choose(condition, if_true, if_false)
 
-    def branch_in_place(self, *arguments: Any) -> None:
+    def branch_in_place(
+        self,
+        condition: Tensor,
+        if_true: Callable[[], None],
+        if_false: Callable[[], None],
+        variables: Iterable[Variable],
+    ) -> None:
         """Like `branch`, where one action is so short that a copy of the variables would show."""
-        self.branch(*arguments)
+        self.branch(condition, if_true, if_false, variables)
 
     def on_replicas(
         self,
@@ -191,66 +203,145 @@ class Backend(ABC):
 
     # Running a graph
 
-    def run(self, job: Job, gradients: list[Tensor], table: Table) -> dict[str, Tensor]:
+    def most_weights_in_a_job(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def way(self, job: Job) -> Way:
+        """How `run` would run this job now. It compiles and checks the job's kernels."""
+
+    def begin(self, jobs: JobList, gradients: Sequence[Any], table: Table) -> Sequence[Any]:
+        """Do once what all these jobs need. Returns the gradients to give to `run`."""
+        return gradients
+
+    def run(self, job: Job, gradients: Sequence[Any], table: Table) -> dict[str, Tensor]:
         """Write the job's variables, and return each result as a vector over its weights."""
-        outputs = self.evaluate(job.work, self.read_columns(job, gradients), table)
-        for name in job.work.writes:
-            for variable, value in zip(job.columns[name], outputs[name], strict=True):
-                self.write(variable, value)
-        return {name: self.arrays.apply("stack", outputs[name]) for name in job.work.results}
+        return self.run_stages(job, gradients, table, [job.lowered.whole])
 
-    def read_columns(self, job: Job, gradients: list[Tensor]) -> Columns:
-        columns = {name: [self.read(v) for v in column] for name, column in job.columns.items()}
-        return {name: gradients if name == GRADIENT else columns[name] for name in job.work.tensors}
+    def run_stages(
+        self,
+        job: Job,
+        gradients: Sequence[Any],
+        table: Table,
+        stages: Sequence[Stage],
+        launch: Callable[[Stage, dict[str, Tensor]], dict[str, Tensor]] | None = None,
+    ) -> dict[str, Tensor]:
+        """`launch` runs an elementwise stage as a kernel, given the temporaries so far."""
+        values: dict[str, Tensor] = {}
+        for stage in stages:
+            if stage.is_elementwise and launch:
+                values.update(launch(stage, values))
+                continue
+            inputs = self.read_inputs(job, stage, gradients)
+            inputs.update({name: values[name] for name in stage.temporaries})
+            if not stage.is_elementwise:
+                values.update(self._evaluate_stacked(job.lowered, stage, inputs, table))
+                continue
+            kept: TensorLists = {
+                name: [] for name in stage.body.outputs if name not in stage.writes
+            }
+            for index, outputs in enumerate(self._each_weight(job.lowered, stage, inputs, table)):
+                # At once, since the next weight may be the same memory.
+                for name in stage.writes:
+                    self.write(job.variables[name][index], outputs[name])
+                for name, tensors in kept.items():
+                    tensors.append(outputs[name])
+            values.update({name: self._stack(tensors) for name, tensors in kept.items()})
+        # What array stages made is written last, so that every stage reads the old values.
+        for name, variables in job.variables.items():
+            if name in values:
+                self.write_all(variables, self.arrays.unstack(values[name]))
+        return {name: values[name] for name in job.lowered.results}
 
-    def prepare(self, work: Work, table: Table) -> dict[str, Tensor]:
-        """The scalars that follow from the settings, as vectors over the weights."""
-        host = self.host
-        if not work.preparation.outputs:
-            return {}
-        own = host.pick(table.settings, work.places)
-        prepared = work.preparation.run(host, {n: own[line] for n, line in work.settings.items()})
-        shape = (len(work.places),)
-        return host.barrier({n: host.apply("broadcast_to", v, shape) for n, v in prepared.items()})
+    def write_all(self, variables: list[Variable], values: list[Tensor]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.write(variable, value)
 
-    def evaluate_settings(self, work: Work, table: Table) -> dict[str, Tensor]:
-        """The results of a graph that has no tensors, as vectors on the host."""
-        return work.body.run(self.host, self.prepare(work, table))
-
-    def evaluate(self, work: Work, columns: Columns, table: Table) -> Columns:
-        """The graph's outputs for each weight, in the backend's own operations."""
-        arrays, count = self.arrays, len(work.places)
-        prepared = {
-            name: self.from_host(v, work.layout.dtype)
-            for name, v in self.prepare(work, table).items()
+    def read_inputs(self, job: Job, stage: Stage, gradients: Sequence[Any]) -> dict[str, Any]:
+        return {
+            name: [gradients[position] for position in job.positions]
+            if name == GRADIENT
+            else [self.read(variable) for variable in job.variables[name]]
+            for name in stage.tensors
         }
-        shared = {name: table.shared[name] for name in work.shared}
-        body = self.fuse(work)
-        outputs: Columns = {name: [] for name in work.body.outputs}
-        if work.is_flat:
-            columns = columns | {name: arrays.unstack(each) for name, each in prepared.items()}
-            for index in range(count):
-                own = {name: column[index] for name, column in columns.items()}
-                for name, value in body(own | shared).items():
-                    outputs[name].append(value)
-            return outputs
-        for start in range(0, count, work.stack):
-            part = slice(start, start + work.stack)
-            stacked = {name: self._stack(column[part]) for name, column in columns.items()}
-            scalars = {name: vector[part] for name, vector in prepared.items()}
-            for name, value in body(stacked | scalars | shared).items():
-                outputs[name] += arrays.unstack(value)
+
+    def evaluate(
+        self, lowered: Lowered, stage: Stage, inputs: Mapping[str, Any], table: Table
+    ) -> TensorLists:
+        """The outputs of an elementwise stage for each weight, without writing any."""
+        outputs: TensorLists = {name: [] for name in stage.body.outputs}
+        for own in self._each_weight(lowered, stage, inputs, table):
+            for name, tensors in outputs.items():
+                tensors.append(own[name])
         return outputs
+
+    def evaluate_settings(self, lowered: Lowered, table: Table) -> dict[str, Tensor]:
+        """The results of a graph that reads only settings, as vectors on the host."""
+        stage = lowered.whole
+        scalars = stage.scalars_program.run(self.host, self.prepare(lowered, stage, table))
+        return stage.body.run(self.host, scalars)
+
+    def prepare(self, lowered: Lowered, stage: Stage, table: Table) -> dict[str, Tensor]:
+        """The scalars that follow from the settings, as vectors over the weights, on the host."""
+        host = self.host
+        if not stage.settings_program.outputs:
+            return {}
+        own = host.pick(table.settings, lowered.columns)
+        rows = {name: own[row] for name, row in stage.setting_rows.items()}
+        shape = (len(lowered.columns),)
+        prepared = stage.settings_program.run(host, rows)
+        return {name: host.apply("broadcast_to", each, shape) for name, each in prepared.items()}
+
+    def _scalars(
+        self, lowered: Lowered, stage: Stage, inputs: Mapping[str, Any], table: Table
+    ) -> tuple[Arrays, dict[str, Tensor]]:
+        """The arrays to compute with, and the body's scalars: vectors, or one for all weights."""
+        given = [inputs[name][0] for name in stage.tensors]
+        given += [inputs[name] for name in stage.temporaries]
+        arrays = self.arrays_beside([*given, *table.shared.values()][0])
+        known = {name: inputs[name] for name in stage.temporaries}
+        known.update({name: arrays.from_host(table.shared[name]) for name in stage.shared})
+        for name, vector in self.prepare(lowered, stage, table).items():
+            stays = name in stage.host_settings
+            known[name] = vector if stays else arrays.from_host(vector, lowered.layout.dtype)
+        return arrays, stage.scalars_program.run(arrays, known)
+
+    def _each_weight(
+        self, lowered: Lowered, stage: Stage, inputs: Mapping[str, Any], table: Table
+    ) -> Iterator[dict[str, Tensor]]:
+        arrays, scalars = self._scalars(lowered, stage, inputs, table)
+        scalars = arrays.barrier(scalars) if scalars else {}
+        shared = {name: each for name, each in scalars.items() if not len(each.shape)}
+        lists = arrays.scatter_scalars({k: v for k, v in scalars.items() if k not in shared})
+        for name in stage.reads:
+            lists[name] = (
+                arrays.unstack(inputs[name]) if name in stage.temporaries else inputs[name]
+            )
+        body = self.compiled_body(lowered, stage, arrays)
+        for index in range(len(lowered.columns)):
+            yield body({**shared, **{name: tensors[index] for name, tensors in lists.items()}})
+
+    def _evaluate_stacked(
+        self, lowered: Lowered, stage: Stage, inputs: Mapping[str, Any], table: Table
+    ) -> dict[str, Tensor]:
+        arrays, known = self._scalars(lowered, stage, inputs, table)
+        for name in stage.reads:
+            known[name] = inputs[name] if name in stage.temporaries else self._stack(inputs[name])
+        outputs = self.compiled_body(lowered, stage, arrays)(known)
+        shape = (len(lowered.columns),)
+        return {
+            name: arrays.apply("broadcast_to", value, shape) if name in stage.results else value
+            for name, value in outputs.items()
+        }
 
     def _stack(self, tensors: list[Tensor]) -> Tensor:
         return tensors[0][None] if len(tensors) == 1 else self.arrays.apply("stack", tensors)
 
-    def from_host(self, vector: Tensor, dtype: str) -> Tensor:
-        return vector
-
-    def fuse(self, work: Work) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
-        """The graph without its settings, for one weight or one stack."""
-        return lambda inputs: work.body.run(self.arrays, inputs, not work.is_flat)
+    def compiled_body(
+        self, lowered: Lowered, stage: Stage, arrays: Arrays
+    ) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+        """The stage's body as a function, for one weight or one stack."""
+        return lambda inputs: stage.body.run(arrays, inputs)
 
 
 def _check_shape(gradient: Any, weight: Variable) -> None:

@@ -9,15 +9,15 @@ import numpy as np
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable
-from keras_optim.backends.job import Work
 from keras_optim.interop import keras_internals
+from keras_optim.lowering.lowered import Lowered
 from keras_optim.optimizers.base import Optimizer
 from keras_optim.rules import ops
 from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import as_node
 from keras_optim.state.form import Form, slot_key
 from keras_optim.state.storage import working_dtype
-from keras_optim.step.stepper import Stepper, add_up
+from keras_optim.step.stepper import Stepper, add_up, run_all
 
 _MOMENTS = ("first_moment", "second_moment")
 _FIELDS = ("update_norm", "first_moment_norm", "second_moment_norm", "first", "second")
@@ -166,14 +166,14 @@ class _Measures:
                 tensors["update_norm"] = change
             return Graph({name: ops.sum_of_squares(each) for name, each in tensors.items()})
 
-        self.tasks = stepper.planner.tasks((squares(each.form), each, None) for each in parameters)
+        self.jobs = stepper.planner.jobs((squares(each.form), each, None) for each in parameters)
         scalars = recipe.scalars_of_last_update()
         wanted = {which: scalars.get(f"{which}_correction") for which in ("first", "second")}
         shrinks = recipe.options["weight_decay_mode"] == "decoupled" and not recipe.has_totals
         wanted["shrinkage"] = scalars["shrinkage"] * shrinks
         graph = Graph({name: as_node(each) for name, each in wanted.items() if each is not None})
         places = range(1 + len(parameters))
-        self.scalars = Work(graph, stepper.tables.layout, [1] * len(places), places)
+        self.scalars = Lowered(graph, stepper.tables.layout, [1] * len(places), places)
 
 
 def _read_ours(stepper: Stepper, replays: bool) -> tuple[dict[str, Tensor], list[Tensor]]:
@@ -183,7 +183,7 @@ def _read_ours(stepper: Stepper, replays: bool) -> tuple[dict[str, Tensor], list
     measures, state = stepper.cache["measures"], stepper.state
     finished = backend.read_for_host(state.counter) // stepper.batches_per_update - 1
     table, _ = stepper.tables.at(finished, rate=backend.read_for_host(state.applied_rate))
-    sums = add_up([task.run((), table) for task in measures.tasks])
+    sums = add_up(run_all(measures.jobs, (), table))
     values = {name: backend.arrays.apply("sqrt", total) for name, total in sums.items()}
     scalars = backend.evaluate_settings(measures.scalars, table)
     shrinkages = scalars.pop("shrinkage")
@@ -194,7 +194,7 @@ def _read_ours(stepper: Stepper, replays: bool) -> tuple[dict[str, Tensor], list
 def _norm(tensors: list[Tensor]) -> Tensor:
     arrays = backend.arrays
     dtype = "float64" if "float64" in map(backend.dtype_of, tensors) else "float32"
-    squares = [
-        arrays.squares(arrays.cast(x, dtype), tuple(range(len(x.shape))), None) for x in tensors
-    ]
-    return arrays.apply("sqrt", functools.reduce(lambda a, b: a + arrays.beside(b, a), squares))
+    squares = [arrays.squares(arrays.cast(x, dtype), tuple(range(len(x.shape)))) for x in tensors]
+    return arrays.apply(
+        "sqrt", functools.reduce(lambda a, b: a + backend.arrays_beside(a).from_host(b), squares)
+    )

@@ -14,7 +14,8 @@ from keras_optim.optimizers.matrix_optimizer import MatrixOptimizer
 OPTIONS: dict[str, dict[str, Any]] = {
     "Adagrad": {"epsilon_placement": "inside"},
     "RMSprop": {"epsilon_placement": "inside"},
-    **{name: {"epsilon_placement": "uncorrected"} for name in ("Adam", "AdamW", "Muon")},
+    **{name: {"epsilon_placement": "uncorrected"} for name in ("Adam", "AdamW")},
+    "Muon": {"epsilon_placement": "uncorrected", "ns_dtype": "float32"},
     "Nadam": {"momentum_decay": 1.0},
     "Lamb": {"weight_decay_mode": "decoupled"},
 }

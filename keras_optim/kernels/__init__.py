@@ -1,1 +1,1 @@
-"""A flat graph as one compiled CPU loop, which reads and writes each number once."""
+"""An elementwise stage as compiled code, which reads and writes each number once a pass."""

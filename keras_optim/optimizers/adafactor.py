@@ -60,4 +60,4 @@ class Adafactor(MatrixOptimizer):
 
 
 def _rms(x: Tensor) -> Tensor:
-    return ops.norm(x) / math.sqrt(max(1, math.prod(x.shape)))
+    return ops.sqrt(ops.mean(x * x))

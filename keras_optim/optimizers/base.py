@@ -13,14 +13,15 @@ from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable, path_of
 from keras_optim.optimizers.averaged import Averaged
 from keras_optim.rules.matrix import Matrix
+from keras_optim.rules.operations import HALVES
 from keras_optim.rules.rule import Weight
 from keras_optim.state.form import AVERAGE, Form, slot_key
 from keras_optim.state.state import State
-from keras_optim.state.storage import LOW_PRECISION
+from keras_optim.step import explanation
 from keras_optim.step.recipe import Recipe
 from keras_optim.step.stepper import Selection, Stepper
 
-_TRAINABLE_DTYPES = (*LOW_PRECISION, "float32", "float64")
+_TRAINABLE_DTYPES = (*HALVES, "float32", "float64")
 #: Stands in for a model's weights where a question comes before `build`.
 _SAMPLE = Weight((3, 2))
 
@@ -94,7 +95,7 @@ class Optimizer(Averaged):
         form = functools.cache(self._form)
         return [
             form(
-                Weight(tuple(weight.shape), matrix),
+                Weight(tuple(weight.shape), matrix, backend.is_on_accelerator(weight)),
                 backend.dtype_of(weight),
                 getattr(weight, "overwrite_with_gradient", False),
             )
@@ -137,11 +138,18 @@ class Optimizer(Averaged):
         [parameter] = self._parameters_of([variable])
         form = parameter.form
         return {
-            name: keras.ops.convert_to_tensor(parameter.read(slot_key(name)), form.precision)
+            name: keras.ops.convert_to_tensor(parameter.read(slot_key(name)), form.compute_dtype)
             if form.is_compact and slot.may_be_compact
             else parameter.variables[slot_key(name)]
             for name, slot in form.slots.items()
         }
+
+    def explain(self) -> str:
+        """Which way each set of weights is updated, and why, if that is not the fastest way.
+
+        It compiles and checks the kernels that the first step would.
+        """
+        return explanation.of(self._built_stepper())
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         self._built_stepper()
@@ -236,8 +244,9 @@ class Optimizer(Averaged):
         if self.stepper is None or not keras.ops.is_tensor(loss):
             return loss * self.loss_scale_factor
         line = self._settings.lines.index("loss_scale_factor.0")
-        factor = self.stepper.tables.hyperparameters()[line, 0]
-        return loss * backend.arrays.cast(factor, backend.dtype_of(loss))
+        factor = self.stepper.tables.hyperparameters()[line, :1]
+        arrays = backend.arrays_beside(loss)
+        return loss * arrays.cast(arrays.from_host(factor)[0], backend.dtype_of(loss))
 
 
 #: Attributes in which Keras' own optimizers list their slots.

@@ -18,7 +18,8 @@ class Muon(MatrixOptimizer):
         X ← a·X + (b·A + c·A²)·X, A = X·Xᵀ       `ns_steps` times; `muon_a`, `muon_b`, `muon_c`
         w ← (1 − η·λ)·w − η·s·X                  s = `rms_rate`·√max(inputs, outputs)
 
-    With that `s`, AdamW's rates carry over. `rms_rate=None` makes it 1.
+    With that `s`, AdamW's rates carry over. `rms_rate=None` makes it 1. The iteration runs in
+    `ns_dtype`, which by default is float16 on an accelerator and the weight's precision on a CPU.
 
     Embeddings, biases, gains and the weights whose paths match `exclude_layers` take AdamW, with
     the `adam_` options, at `adam_lr_ratio` times the rate. `bias_correction` applies to them.
@@ -32,6 +33,7 @@ class Muon(MatrixOptimizer):
     momentum = options.decay_rate(default=0.95)
     nesterov = options.flag(default=True)
     ns_steps = options.count(default=5)
+    ns_dtype = options.choice(None, "float16", "bfloat16", "float32")
     muon_a = options.constant(default=3.4445, above=-math.inf)
     muon_b = options.constant(default=-4.7750, above=-math.inf)
     muon_c = options.constant(default=2.0315, above=-math.inf)
@@ -70,13 +72,36 @@ class Muon(MatrixOptimizer):
         return Update(change, velocity=velocity)
 
     def _orthogonalised(self, x: Tensor, step: Step) -> Tensor:
-        x = x / (ops.sqrt(ops.sum(x * x, (-2, -1))) + nonzero(step.epsilon))
-        is_wide = x.shape[-2] <= x.shape[-1]
-        for _ in range(self.ns_steps):
-            gram = x @ x.T if is_wide else x.T @ x
-            factor = self.muon_b * gram + self.muon_c * (gram @ gram)
-            x = self.muon_a * x + (factor @ x if is_wide else x @ factor)
-        return x
+        norm = ops.norm(x) if x.ndim == 2 else ops.sqrt(ops.sum(x * x, (-2, -1)))
+        wide = x.compute_dtype
+        halves = step.on_accelerator and wide == "float32"
+        x = ops.cast(
+            x / (norm + nonzero(step.epsilon)), self.ns_dtype or ("float16" if halves else wide)
+        )
+        short, long = sorted(x.shape[-2:])
+        # Steps on the Gram matrix spare products with the long side. Rounding grows if many
+        # are taken in a row, most of all at the start.
+        left, at_once = self.ns_steps, 2
+        while left:
+            count = min(left, at_once) if long > 1.5 * short else 1
+            x, left, at_once = self._iterated(x, count), left - count, 3
+        return ops.cast(x, wide)
+
+    def _iterated(self, x: Tensor, count: int) -> Tensor:
+        """`count` steps `X ← P·X`, where `P = a·I + b·A + c·A²` and the next `A` is `P·A·P`."""
+        a, is_wide = self.muon_a, x.shape[-2] <= x.shape[-1]
+        gram = x @ x.T if is_wide else x.T @ x
+        # `part` is P without its a·I.
+        part = ops.matmul_add(gram, gram, gram, self.muon_c, self.muon_b)
+        if count == 1:
+            return ops.matmul_add(*((part, x) if is_wide else (x, part)), x, beta=a)
+        product = part + a * ops.identity(gram)
+        for _ in range(count - 1):
+            half = ops.matmul_add(gram, part, gram, beta=a)
+            gram = ops.matmul_add(part, half, half, beta=a)
+            part = ops.matmul_add(gram, gram, gram, self.muon_c, self.muon_b)
+            product = ops.matmul_add(product, part, product, beta=a)
+        return product @ x if is_wide else x @ product
 
     def _adamw(self, gradient: Tensor, slots: Slots, step: Step) -> Update:
         m = ops.average(slots["first_moment"], gradient, step.adam_beta_1)

@@ -19,7 +19,7 @@ from keras_optim.state.settings import Membership
 from keras_optim.state.state import as_array, set_counter
 
 #: These change how a step is computed or how the state is stored, not what it means.
-_FREE_OPTIONS = ("fused", "state_dtype")
+_FREE_OPTIONS = ("fused", "state_dtype", "ns_dtype")
 _KEEPING = (
     "To keep the state, compile the optimizer as the saved one was, and assign any new values "
     "after loading"

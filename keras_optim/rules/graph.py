@@ -4,12 +4,11 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 
-from keras_optim.rules.node import Kind, Node
+from keras_optim.rules.node import Node, as_node, named_input
+from keras_optim.rules.operations import HALVES, Category, Kind
 
-#: Operations that give a scalar from a whole tensor.
+#: The operations that add up a whole tensor.
 SUMS = ("sum", "squares")
-#: Operations that need to know a tensor's axes.
-_SHAPED = ("argsort", "eigh", "matmul", "qr", "reshape", "sum_along", "take", "transpose", "when")
 
 
 def in_order(
@@ -29,12 +28,11 @@ def in_order(
 
 
 def substitute(roots: Mapping[str, Node], replacements: Mapping[Node, Node]) -> dict[str, Node]:
-    """The same computation, with some nodes exchanged for others of the same traits."""
+    """The same computation, with some nodes exchanged for others of the same type."""
     new = dict(replacements)
     for node in in_order(roots.values(), replacements.__contains__):
         if node not in new:
-            operands = tuple(new[operand] for operand in node.operands)
-            new[node] = Node.of(node.op, operands, node.detail, **node.traits())
+            new[node] = node.with_operands(*(new[operand] for operand in node.operands))
     return {name: new[node] for name, node in roots.items()}
 
 
@@ -63,9 +61,13 @@ class Graph:
     @functools.cached_property
     def is_flat(self) -> bool:
         """Whether it works element by element, apart from sums, and so suits any shape."""
-        tensors = [node for node in self.inputs.values() if node.kind == Kind.TENSOR]
-        shapes = {node.shape for node in tensors}
-        return len(shapes) <= 1 and not any(node.op in _SHAPED for node in self.nodes)
+        shapes = {node.shape for node in self.inputs.values() if node.kind == Kind.TENSOR}
+        return (
+            len(shapes) == 1
+            and all(self.outputs[name].op in SUMS for name in self.results)
+            and not any(node.category in (Category.VIEW, Category.ARRAY) for node in self.nodes)
+            and not any(node.compute_dtype in HALVES for node in self.nodes)
+        )
 
     @functools.cached_property
     def key(self) -> str:
@@ -75,7 +77,7 @@ class Graph:
             (
                 node.op,
                 [numbers[operand] for operand in node.operands],
-                node.detail.key if isinstance(node.detail, Graph) else node.detail,
+                _detail_key(node),
                 (int(node.kind), node.dtype, None if self.is_flat else node.shape),
             )
             for node in self.nodes
@@ -83,17 +85,24 @@ class Graph:
         outputs = {name: numbers[node] for name, node in self.outputs.items()}
         return hashlib.sha256(repr((lines, outputs)).encode()).hexdigest()
 
-    @functools.cached_property
-    def split(self) -> tuple["Graph", "Graph"]:
-        """What follows from the settings alone, and the rest, which takes that as its inputs."""
-
-        def is_setting(node: Node) -> bool:
-            return node.kind == Kind.SETTING
-
-        border = list(filter(is_setting, in_order(self.outputs.values(), is_setting)))
+    def split(self, is_early: Callable[[Node], bool], prefix: str) -> tuple["Graph", "Graph"]:
+        """The part that can be computed first, and the rest, which takes that as its inputs."""
+        border = filter(is_early, in_order(self.outputs.values(), is_early))
         inputs = {
-            node: Node.of("input", (), f"prepared.{number}", **node.traits())
-            for number, node in enumerate(border)
+            node: named_input(f"{prefix}.{number}", node.type) for number, node in enumerate(border)
         }
-        prepared = Graph({each.detail: node for node, each in inputs.items()})
-        return prepared, Graph(substitute(self.outputs, inputs))
+        early = Graph({each.detail: node for node, each in inputs.items()})
+        return early, Graph(substitute(self.outputs, inputs))
+
+
+def with_constant_sizes(graph: Graph) -> Graph:
+    """For weights of the one shape that the graph was traced for."""
+    sizes = {n: as_node(n.operands[0].size) for n in graph.nodes if n.op == "size"}
+    return Graph(substitute(graph.outputs, sizes)) if sizes else graph
+
+
+def _detail_key(node: Node) -> object:
+    if isinstance(node.detail, Graph):
+        return node.detail.key
+    # A lift's detail only repeats its type, whose rank must not split a flat graph's key.
+    return None if node.op == "lift" else node.detail

@@ -4,7 +4,8 @@ import dataclasses
 import math
 
 from keras_optim.rules import node as nodes
-from keras_optim.rules.node import Node, Shape
+from keras_optim.rules.node import Node
+from keras_optim.rules.operations import Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,36 +1,15 @@
 """The symbols that a rule computes with. Arithmetic on them records a node and computes nothing."""
 
-import enum
+import math
 import numbers
 import weakref
 from typing import Any, ClassVar, NoReturn
 
-Shape = tuple[int, ...]
-
-#: The dtype of a scalar, which takes the precision of whatever tensor it meets.
-NUMBER = "number"
-FLOATS = ("float32", "float64")
-_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-
-
-class Kind(enum.IntEnum):
-    """How often a value differs. A result has the highest kind among its operands."""
-
-    CONSTANT = 0
-    #: A scalar that is known before any tensor is read: an option, the rate, the count.
-    SETTING = 1
-    #: A scalar that depends on a sum over tensors, and so lives where they do.
-    MEASURED = 2
-    #: One value for each block of a tensor.
-    BLOCK = 3
-    TENSOR = 4
+from keras_optim.rules.operations import FLOATS, HALVES, OPERATIONS, Category, Kind, Shape, Type
 
 
 class Node:
-    """One operation. Equal ones are the same object, so nothing is computed twice.
-
-    `precision` is the float dtype that arithmetic on the node is done in.
-    """
+    """One operation. Equal ones are the same object, so nothing is computed twice."""
 
     _existing: ClassVar[weakref.WeakValueDictionary[Any, "Node"]] = weakref.WeakValueDictionary()
     __array_ufunc__ = None
@@ -38,35 +17,33 @@ class Node:
     op: str
     operands: tuple["Node", ...]
     detail: Any
+    type: Type
     kind: Kind
     dtype: str
-    precision: str
+    compute_dtype: str
     shape: Shape
 
     @classmethod
-    def of(
-        cls,
-        op: str,
-        operands: tuple["Node", ...] = (),
-        detail: Any = None,
-        kind: Kind = Kind.CONSTANT,
-        dtype: str = NUMBER,
-        precision: str = NUMBER,
-        shape: Shape = (),
-    ) -> "Node":
-        key = (op, tuple(map(id, operands)), detail, kind, dtype, precision, shape)
+    def of(cls, op: str, operands: tuple["Node", ...], detail: Any, result: Type) -> "Node":
+        key = (op, tuple(map(id, operands)), detail, result)
         if (node := cls._existing.get(key)) is None:
-            node = cls._existing[key] = cls()
-            node.op, node.operands, node.detail, node.kind = op, operands, detail, kind
-            node.dtype, node.precision, node.shape = dtype, precision, shape
+            node = cls()
+            node.op, node.operands, node.detail, node.type = op, operands, detail, result
+            node.kind, node.dtype, node.compute_dtype, node.shape = result
+            cls._existing[key] = node
         return node
 
-    def derive(self, op: str, *others: "Node", detail: Any = None, **changes: Any) -> "Node":
-        """An operation on this node whose result is like it, but for `changes`."""
-        return Node.of(op, (self, *others), detail, **self.traits() | changes)
+    def with_operands(self, *operands: "Node") -> "Node":
+        return Node.of(self.op, operands, self.detail, self.type)
 
-    def traits(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("kind", "dtype", "precision", "shape")}
+    @property
+    def category(self) -> Category | None:
+        """None for an input or a constant."""
+        return OPERATIONS[self.op].category if self.operands else None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def is_scalar(self) -> bool:
@@ -159,9 +136,7 @@ class Node:
         return elementwise("right_shift", self, other)
 
     def __matmul__(self, other: "Node") -> "Node":
-        if min(self.ndim, other.ndim) < 2 or self.shape[-1] != other.shape[-2]:
-            raise ValueError(f"Can't multiply matrices of shapes {self.shape} and {other.shape}.")
-        return self.derive("matmul", other, shape=(*self.shape[:-1], other.shape[-1]))
+        return apply("matmul", *matrix_operands(self, other))
 
     @property
     def T(self) -> "Node":
@@ -180,16 +155,26 @@ class Node:
     __bool__ = __float__ = __int__ = __array__ = __iter__ = _has_no_value
 
 
+def apply(op: str, *operands: Node, detail: Any = None) -> Node:
+    """A declared operation, on operands that already have the dtypes that it takes."""
+    result = OPERATIONS[op].result(detail, *(each.type for each in operands))
+    return Node.of(op, operands, detail, result)
+
+
+def named_input(name: str, of_type: Type) -> Node:
+    return Node.of("input", (), name, of_type)
+
+
 def setting(name: str) -> Node:
-    return Node.of("input", detail=name, kind=Kind.SETTING)
+    return named_input(name, Type(Kind.SETTING))
 
 
 def measured(name: str) -> Node:
-    return Node.of("input", detail=name, kind=Kind.MEASURED)
+    return named_input(name, Type(Kind.MEASURED))
 
 
-def tensor(name: str, shape: Shape, dtype: str, precision: str, kind: Kind = Kind.TENSOR) -> Node:
-    return Node.of("input", (), name, kind, dtype, precision, shape)
+def tensor(name: str, shape: Shape, dtype: str, compute_dtype: str) -> Node:
+    return named_input(name, Type(Kind.TENSOR, dtype, compute_dtype, shape))
 
 
 def as_node(value: Any) -> Node:
@@ -197,73 +182,88 @@ def as_node(value: Any) -> Node:
         return value
     if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
         raise TypeError(f"a rule computes with its own tensors and with numbers, not {value!r}")
-    return Node.of("constant", detail=float(value))
+    return Node.of("constant", (), float(value), Type())
+
+
+def convert(op: str, node: Node, dtype: str) -> Node:
+    """To a dtype that is only stored, such as a 16-bit one, the compute dtype stays as it is."""
+    return apply(op, node, detail=(dtype, dtype if dtype in FLOATS else node.compute_dtype))
 
 
 def cast(node: Node, dtype: str) -> Node:
-    if node.dtype == dtype:
+    return node if node.dtype == dtype else convert("cast", node, dtype)
+
+
+def compute_in(node: Node, dtype: str) -> Node:
+    """Like `cast`, but arithmetic on the result is done in that dtype, even if it has 16 bits."""
+    if node.dtype == node.compute_dtype == dtype:
         return node
-    precision = dtype if dtype in FLOATS else node.precision
-    return node.derive("cast", detail=dtype, dtype=dtype, precision=precision)
+    return apply("cast", node, detail=(dtype, dtype))
 
 
 def reshape(node: Node, shape: Shape) -> Node:
-    return node if node.shape == shape else node.derive("reshape", detail=shape, shape=shape)
+    return node if node.shape == shape else apply("reshape", node, detail=shape)
 
 
 def transpose(node: Node, axes: Shape) -> Node:
-    if axes == tuple(range(node.ndim)):
-        return node
-    return node.derive("transpose", detail=axes, shape=tuple(node.shape[axis] for axis in axes))
+    return node if axes == tuple(range(node.ndim)) else apply("transpose", node, detail=axes)
 
 
-def lift(value: Any, like: Node, dtype: str) -> Node:
-    """`value` as an operand of that dtype, in an operation whose highest operand is `like`."""
+def _with_rank(node: Node, ndim: int) -> Node:
+    return reshape(node, (1,) * (ndim - node.ndim) + node.shape)
+
+
+def lift(value: Any, like: Type, dtype: str) -> Node:
+    """`value` as an operand of that dtype, in an operation on values of the type `like`."""
     node = as_node(value)
     if node.op == "constant":
-        return Node.of("constant", detail=node.detail, dtype=dtype)
-    if like.is_scalar:
+        return Node.of("constant", (), node.detail, Type(dtype=dtype))
+    if like.kind < Kind.BLOCK:
         return cast(node, dtype)
+    ndim = len(like.shape)
     if node.is_scalar:
-        ones = (1,) * like.ndim
-        return Node.of("lift", (node,), dtype, like.kind, dtype, like.precision, ones)
-    return reshape(cast(node, dtype), (1,) * (like.ndim - node.ndim) + node.shape)
+        return apply("lift", node, detail=like._replace(dtype=dtype, shape=(1,) * ndim))
+    return _with_rank(compute_in(node, dtype) if dtype in HALVES else cast(node, dtype), ndim)
 
 
-def _highest(operands: tuple[Any, ...]) -> Node:
-    return max(map(as_node, operands), key=lambda node: (node.kind, node.ndim))
+def _common_type(operands: tuple[Any, ...]) -> Type:
+    """That of the highest operand, with the widest compute dtype among the tensors."""
+    nodes = list(map(as_node, operands))
+    like = max(nodes, key=lambda node: (node.kind, node.ndim)).type
+    dtypes = {node.compute_dtype for node in nodes if not node.is_scalar}
+    if len(dtypes) > 1:
+        return like._replace(compute_dtype="float64" if "float64" in dtypes else "float32")
+    return like
 
 
-def _combine(op: str, operands: list[Node], like: Node, dtype: str) -> Node:
-    shapes = [node.shape for node in operands if not node.is_scalar]
-    sizes = [set(axis) - {1} or {1} for axis in zip(*shapes, strict=True)]
-    if any(len(choices) > 1 for choices in sizes):
-        raise ValueError(f"shapes {' and '.join(map(str, shapes))} don't broadcast")
-    shape = tuple(choices.pop() for choices in sizes)
-    kind = max(like.kind, Kind.SETTING)
-    return Node.of(op, tuple(operands), None, kind, dtype, like.precision, shape)
-
-
-def _arithmetic_dtype(operands: tuple[Any, ...], like: Node) -> str:
-    return "int32" if any(as_node(each).dtype == "int32" for each in operands) else like.precision
+def _lifted(operands: tuple[Any, ...], like: Type) -> list[Node]:
+    is_integer = any(as_node(each).dtype == "int32" for each in operands)
+    return [lift(each, like, "int32" if is_integer else like.compute_dtype) for each in operands]
 
 
 def elementwise(op: str, *operands: Any) -> Node:
-    like = _highest(operands)
-    dtype = _arithmetic_dtype(operands, like)
-    lifted = [lift(each, like, dtype) for each in operands]
-    return _combine(op, lifted, like, "bool" if op in _COMPARISONS else dtype)
+    return apply(op, *_lifted(operands, _common_type(operands)))
 
 
 def select(condition: Node, *choices: Any) -> Node:
-    like = _highest((condition, *choices))
-    dtype = _arithmetic_dtype(choices, like)
-    lifted = [lift(condition, like, "bool"), *(lift(each, like, dtype) for each in choices)]
-    return _combine("where", lifted, like, dtype)
+    like = _common_type((condition, *choices))
+    chosen = apply("where", lift(condition, like, "bool"), *_lifted(choices, like))
+    return Node.of(
+        "where", chosen.operands, None, chosen.type._replace(compute_dtype=like.compute_dtype)
+    )
+
+
+def matrix_operands(*matrices: Any) -> list[Node]:
+    """With one dtype and one rank."""
+    for each in map(as_node, matrices):
+        if each.ndim < 2:
+            raise ValueError(f"Can't multiply a tensor of shape {each.shape} as a matrix.")
+    like = _common_type(matrices)
+    return [lift(each, like, like.compute_dtype) for each in matrices]
 
 
 def _bitwise(name: str, *operands: Any) -> Node:
-    like = _highest(operands)
+    like = _common_type(operands)
     if like.dtype == "int32":
         return elementwise(f"bitwise_{name}", *operands)
-    return _combine(f"logical_{name}", [lift(x, like, "bool") for x in operands], like, "bool")
+    return apply(f"logical_{name}", *(lift(each, like, "bool") for each in operands))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from keras_optim.rules import node as nodes
 from keras_optim.rules.graph import Graph
-from keras_optim.rules.node import Kind, Node, elementwise
+from keras_optim.rules.node import Node, apply, elementwise
+from keras_optim.rules.operations import FLOATS, HALVES
 
 
 class Decay(NamedTuple):
@@ -32,10 +33,18 @@ class Decay(NamedTuple):
 
 def average(old: Any, new: Any, decay: Decay) -> Node:
     """`β·old + (1 − β)·new`."""
-    # This is keep·old + (1−β)·(new − drop·old). For large β that is old + (1−β)·(new − old),
-    # since β's rounding would bias β·old. For small β the difference would cancel instead.
-    drop = floor(decay.value + 0.5)
-    return elementwise("average", old, new, decay.complement, maximum(decay.value, drop), drop)
+    # Start from the value with the larger share, and move towards the other by the smaller share.
+    # A large β is then never used, whose rounding would bias the average.
+    keeps_old = nodes.as_node(decay.value) >= 0.5
+    share = where(keeps_old, decay.complement, -decay.value)
+    return where(keeps_old, old, new) + share * (nodes.as_node(new) - old)
+
+
+def cast(x: Node, dtype: str) -> Node:
+    """The tensor in another float dtype, which later arithmetic and products on it are done in."""
+    if dtype not in (*HALVES, *FLOATS):
+        raise ValueError(f"`cast` takes one of {', '.join((*HALVES, *FLOATS))}, not {dtype!r}")
+    return x if x.is_scalar else nodes.compute_in(x, dtype)
 
 
 def sqrt(x: Any) -> Node:
@@ -94,22 +103,26 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 def sum(x: Node, axis: int | tuple[int, ...] | None = None) -> Node:
     """The sum of a whole tensor as a scalar, or along axes, which remain with size 1."""
-    x = nodes.cast(x, x.precision)
-    if axis is None:
-        return x if x.is_scalar else Node.of("sum", (x,), kind=Kind.MEASURED)
-    axes = _from_the_end(x, axis)
-    shape = tuple(1 if place - x.ndim in axes else size for place, size in enumerate(x.shape))
-    return x.derive("sum_along", detail=axes, shape=shape) if axes else x
+    x = nodes.cast(x, x.compute_dtype)
+    axes = None if axis is None else _from_the_end(x, axis)
+    if x.is_scalar or axes == ():
+        return x
+    # Squares are summed as they are read, so that they are never stored.
+    is_square = x.op == "multiply" and x.operands[0] is x.operands[1]
+    op, x = ("squares", x.operands[0]) if is_square else ("sum", x)
+    x = _at_least_float32(x)
+    return apply(op, x) if axes is None else apply(f"{op}_along", x, detail=axes)
 
 
 def mean(x: Node, axis: int | tuple[int, ...] | None = None) -> Node:
     """Like `sum`."""
-    sizes = x.shape if axis is None else [x.shape[each] for each in _from_the_end(x, axis)]
-    return sum(x, axis) / math.prod(sizes)
+    if axis is None:
+        return x if x.is_scalar else sum(x) / maximum(apply("size", x), 1)
+    return sum(x, axis) / max(1, math.prod(x.shape[each] for each in _from_the_end(x, axis)))
 
 
 def sum_of_squares(x: Node) -> Node:
-    return x * x if x.is_scalar else Node.of("squares", (x,), kind=Kind.MEASURED)
+    return sum(x * x)
 
 
 def norm(x: Node) -> Node:
@@ -128,24 +141,38 @@ def _from_the_end(x: Node, axis: int | tuple[int, ...]) -> tuple[int, ...]:
 # Matrices, in the last two axes
 
 
+def matmul_add(a: Node, b: Node, c: Node, alpha: float = 1.0, beta: float = 1.0) -> Node:
+    """`alpha·(a @ b) + beta·c` in one operation. The two factors are plain numbers."""
+    return apply("matmul", *nodes.matrix_operands(a, b, c), detail=(float(alpha), float(beta)))
+
+
+def identity(like: Node) -> Node:
+    """The identity matrix with the shape and dtype of a square one."""
+    return apply("identity", like)
+
+
 def eigenvectors(symmetric: Node) -> Node:
     """As columns, by falling eigenvalue."""
-    return symmetric.derive("eigh")
+    return apply("eigh", _at_least_float32(symmetric))
 
 
 def orthogonal_factor(square: Node) -> Node:
     """The `Q` of a QR decomposition."""
-    return square.derive("qr")
+    return apply("qr", _at_least_float32(square))
+
+
+def _at_least_float32(x: Node) -> Node:
+    return cast(x, "float64" if x.compute_dtype == "float64" else "float32")
 
 
 def falling_order(row: Node) -> Node:
     """The positions of a row's values, from the largest to the smallest."""
-    return (-row).derive("argsort", dtype="int32")
+    return apply("argsort", -row)
 
 
 def columns(matrix: Node, positions: Node) -> Node:
     """The matrix with its columns in that order."""
-    return matrix.derive("take", positions)
+    return apply("take", matrix, positions)
 
 
 def when(
@@ -157,13 +184,12 @@ def when(
     """
     if not condition.is_scalar:
         raise ValueError("`when` takes a condition on scalars. For tensors, use `where`")
-    given = {name: Node.of("input", (), name, **x.traits()) for name, x in tensors.items()}
+    given = {name: nodes.named_input(name, x.type) for name, x in tensors.items()}
     branch = Graph(change(**given))
     if any(given.get(name) is not node for name, node in branch.inputs.items()):
         raise ValueError("the function of `when` may use only the tensors that it is given")
-    names = [*branch.reads, *branch.writes]
-    joint = Node.of("when", (condition, *map(tensors.__getitem__, names)), branch, Kind.TENSOR)
-    changed = {
-        name: Node.of("part", (joint,), name, **given[name].traits()) for name in branch.writes
+    operands = [tensors[name] for name in (*branch.reads, *branch.writes)]
+    joint = apply("when", apply("on_host", condition), *operands, detail=branch)
+    return tensors | {
+        name: apply("part", joint, detail=(name, given[name].type)) for name in branch.writes
     }
-    return tensors | changed

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from keras_optim.rules.matrix import Matrix
-from keras_optim.rules.node import Node, Shape
+from keras_optim.rules.node import Node
+from keras_optim.rules.operations import Shape
 
 #: A symbol for a tensor, which has a `shape`.
 Tensor = Node
@@ -40,6 +41,8 @@ class Weight(NamedTuple):
     shape: Shape
     #: None for a bias or a gain, and for an optimizer that is not a `MatrixOptimizer`.
     matrix: Matrix | None = None
+    #: False on a CPU.
+    on_accelerator: bool = False
 
 
 class Step:
@@ -48,7 +51,8 @@ class Step:
     Its `values` are `count` (the number of this weight's update, from 1), `learning_rate`, each
     numeric option by its name, the kept scalars, the `totals`, and what `carry` and `prepare`
     returned. Where one weight is at hand, `weight` is its value after any decoupled decay,
-    `matrix` is its `Matrix`, and `is_first` says whether it has not been updated before.
+    `matrix` is its `Matrix`, `is_first` says whether it has not been updated before, and
+    `on_accelerator` whether it is on another device than a CPU.
     """
 
     def __init__(self, values: Scalars) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_optim.backends.arrays import NUMPY
-from keras_optim.backends.program import Program
+from keras_optim.lowering.arrays import NUMPY
+from keras_optim.lowering.program import Program
 from keras_optim.rules import node as nodes
 from keras_optim.rules.graph import Graph
 from keras_optim.rules.rule import Slot, Weight
@@ -35,7 +35,7 @@ class Form:
     ) -> None:
         self.weight = weight
         self.dtype = dtype
-        self.precision = storage.working_dtype(dtype)
+        self.compute_dtype = storage.working_dtype(dtype)
         self.is_overwritten = is_overwritten
         self.slots = {
             n: each if isinstance(each, Slot) else Slot(each) for n, each in slots.items()
@@ -58,7 +58,7 @@ class Form:
                 compact if slot.may_be_compact else None,
             )
         if options["gradient_accumulation_steps"]:
-            self.values[SUM] = storage.Plain(SUM, shape, self.precision)
+            self.values[SUM] = storage.Plain(SUM, shape, self.compute_dtype)
         if options["use_ema"]:
             # In the weight's dtype, because Keras' `SwapEMAWeights` exchanges the two.
             self.values[AVERAGE] = like_the_weight(AVERAGE)
@@ -67,7 +67,7 @@ class Form:
             k: node for each in self.values.values() for k, node in each.inputs.items()
         }
         #: Gives the weight in full precision.
-        self.widening = Program(Graph({WEIGHT: self.values[WEIGHT].load()}), self.precision)
+        self.widening = Program(Graph({WEIGHT: self.values[WEIGHT].load()}), self.compute_dtype)
 
     def decode(self, name: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """A value in full precision, from the arrays of its variables."""
@@ -75,9 +75,9 @@ class Form:
 
     def encode(self, name: str, value: np.ndarray) -> dict[str, np.ndarray]:
         held = self.values[name]
-        given = nodes.tensor("value", held.main.shape, held.precision, held.precision)
+        given = nodes.tensor("value", held.main.shape, held.compute_dtype, held.compute_dtype)
         zeros = {key: np.zeros(node.shape, node.dtype) for key, node in held.inputs.items()}
-        inputs = {**zeros, "value": np.asarray(value, held.precision), storage.PHASE: 0.0}
+        inputs = {**zeros, "value": np.asarray(value, held.compute_dtype), storage.PHASE: 0.0}
         return _compute(held.store(given), inputs)
 
 

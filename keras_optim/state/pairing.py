@@ -16,9 +16,9 @@ import numpy as np
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Variable, path_of
+from keras_optim.rules.operations import HALVES
 from keras_optim.state.groups import short_path
 from keras_optim.state.state import as_array
-from keras_optim.state.storage import LOW_PRECISION
 
 Entry = dict[str, Any]
 _SAMPLES = 4_096
@@ -43,7 +43,7 @@ def _unnumbered(path: str) -> str:
 
 def _fits(weight: Variable, entry: Entry) -> bool:
     dtypes = {backend.dtype_of(weight), entry["dtype"]}
-    is_alike = len(dtypes) == 1 or not dtypes & set(LOW_PRECISION)
+    is_alike = len(dtypes) == 1 or not dtypes & set(HALVES)
     return is_alike and list(weight.shape) == entry["shape"]
 
 

@@ -1,5 +1,6 @@
 """The variables that a built optimizer holds."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Parameter:
     def __init__(self, weight: Variable, form: Form, place: int, add_variable: AddVariable) -> None:
         self.weight = weight
         self.form = form
+        self.size = math.prod(form.weight.shape)
         #: In the table of settings, and in every vector that has a number for each weight.
         self.place = place
         self.device = backend.device_of(weight)
@@ -53,7 +55,11 @@ class Parameter:
             # So that a swap before the first update does not zero the model.
             return lambda shape, dtype: backend.copy(backend.read(self.weight))
         start = {slot_key(name): slot.start for name, slot in self.form.slots.items()}.get(key)
-        if not start or callable(start) or self.form.variables[key].dtype != self.form.precision:
+        if (
+            not start
+            or callable(start)
+            or self.form.variables[key].dtype != self.form.compute_dtype
+        ):
             return keras.initializers.Zeros()
         # Keras' `Constant` would round a float64 value to float32.
         return lambda shape, dtype: keras.ops.convert_to_tensor(np.full(shape, start, dtype), dtype)

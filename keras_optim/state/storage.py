@@ -1,20 +1,18 @@
 """How a value is held in variables, as nodes of the graph that updates it."""
 
 import math
-import zlib
 
-from keras_optim.kernels.assembly import LANES
 from keras_optim.rules import node as nodes
 from keras_optim.rules import ops
-from keras_optim.rules.node import Kind, Node, Shape, cast
+from keras_optim.rules.node import Node, apply, cast
+from keras_optim.rules.operations import HALVES, Kind, Shape, Type, block_count
 
-LOW_PRECISION = ("float16", "bfloat16")
 #: The line of the table that holds the update's number, modulo what float32 counts exactly.
 PHASE, PHASES = "phase", 2**24
 
 
 def working_dtype(dtype: str) -> str:
-    return "float32" if dtype in LOW_PRECISION else dtype
+    return "float32" if dtype in HALVES else dtype
 
 
 class Plain:
@@ -22,41 +20,40 @@ class Plain:
 
     def __init__(self, name: str, shape: Shape, dtype: str) -> None:
         self.name = name
-        self.precision = working_dtype(dtype)
-        self.main = nodes.tensor(name, shape, dtype, self.precision)
+        self.compute_dtype = working_dtype(dtype)
+        self.main = nodes.tensor(name, shape, dtype, self.compute_dtype)
         self.inputs = {name: self.main}
 
     def _add(self, suffix: str, dtype: str, shape: Shape, kind: Kind = Kind.TENSOR) -> Node:
         name = f"{self.name}.{suffix}"
-        self.inputs[name] = nodes.tensor(name, shape, dtype, self.precision, kind)
+        self.inputs[name] = nodes.named_input(name, Type(kind, dtype, self.compute_dtype, shape))
         return self.inputs[name]
 
     def load(self) -> Node:
-        return cast(self.main, self.precision)
+        return cast(self.main, self.compute_dtype)
 
     def store(self, value: Node) -> dict[str, Node]:
         return {self.name: cast(value, self.main.dtype)}
 
-    def _noise(self, bits: int) -> Node:
-        """Integers below 2**bits. Rounding with them is right on average, so nothing freezes.
+    def _noise(self) -> Node:
+        """Integers below 2**31. Rounding with them is right on average, so nothing freezes.
 
         An element's numbers advance by the golden ratio from update to update. They spread more
         evenly than random ones, and a resumed run gets the same.
         """
-        position = self.main.derive("position", dtype="int32")
-        phase = nodes.lift(nodes.setting(PHASE), position, "int32")
-        salt = zlib.crc32(self.name.encode()) >> 1
-        return ((position * -1052792407 + phase * -1640531527 + salt) >> (32 - bits)) & (
-            2**bits - 1
-        )
+        return (apply("position", self.main) * 0x609FD4D5 + _offset(self.main)) & 0x7FFFFFFF
+
+
+def _offset(like: Node) -> Node:
+    return nodes.lift(nodes.setting(PHASE), like.type, "int32") * 0x4F1BBCDD
 
 
 def _bits(value: Node) -> Node:
-    return value.derive("bitcast", dtype="int32")
+    return nodes.convert("bitcast", value, "int32")
 
 
 def _from_bits(bits: Node) -> Node:
-    return bits.derive("bitcast", dtype="float32", precision="float32")
+    return nodes.convert("bitcast", bits, "float32")
 
 
 class Compensated(Plain):
@@ -73,7 +70,7 @@ class Compensated(Plain):
         return rounded + self._decode(rounded)
 
     def store(self, value: Node) -> dict[str, Node]:
-        rounded = value.derive("round", dtype=self.main.dtype)
+        rounded = nodes.convert("round", value, self.main.dtype)
         wide = cast(rounded, "float32")
         return {self.name: rounded, self._rest.detail: self._encode(value - wide, wide)}
 
@@ -98,86 +95,91 @@ class CompensatedInAByte(Compensated):
         return cast(self._rest, "float32") * self._unit(rounded)
 
     def _encode(self, rest: Node, rounded: Node) -> Node:
-        units = ops.floor(rest / self._unit(rounded) + cast(self._noise(16), "float32") * 2.0**-16)
+        units = ops.floor(
+            rest / self._unit(rounded) + cast(self._noise() >> 15, "float32") * 2.0**-16
+        )
         return cast(ops.where(units == units, ops.clip(units, -127, 127), 0.0), "int8")
 
 
 class Bfloat16(Plain):
     def __init__(self, name: str, shape: Shape, dtype: str) -> None:
         super().__init__(name, shape, "bfloat16")
-        self.precision = dtype
+        self.compute_dtype = dtype
 
     def store(self, value: Node) -> dict[str, Node]:
         value = cast(value, "float32")
-        rounded = _from_bits((_bits(value) + self._noise(16)) & -65536)
+        rounded = _from_bits((_bits(value) + (self._noise() >> 15)) & -65536)
         return {self.name: cast(ops.where(value == value, rounded, value), "bfloat16")}
 
 
 class Blocks(Plain):
-    """A byte for each value, which is a small float, and for each 32 a header that says what kind.
+    """Each value is a one-byte float, and each block has a header that sets its range.
 
-    The header holds the largest value's leading bits, whether any is negative, and how many of
-    float32's low bits are dropped. So a block of like values keeps up to six bits after the
-    point, and one with an outlier three, over 32 powers of two (16 if it has signs).
+    The header holds the largest value's leading bits, whether any value is negative, and how many
+    of float32's low bits are dropped. A block of similar values keeps six bits after the point. One
+    with an outlier keeps two, over 63 powers of two, or over 31 if it has signs.
 
     The levels are those of float32, so they don't shift when the largest value changes, as they
     would with a scale. Zero stays zero. Without signs, nothing else becomes zero, so a divisor
-    never does. With them, what is below the range does.
+    never does. With signs, what is below the range becomes zero.
+
+    | header bits | hold |
+    |---|---|
+    | 0, 1 and 14 | the bits dropped beyond 17: the sum of bits 0 and 1 as a number, and bit 14 |
+    | 2 | whether the block has signs |
+    | 3 to 13 | bits 20 to 30 of a float32 that is at least the largest value |
     """
 
-    _LEAST_DROPPED, _MOST_DROPPED = 17, 20
+    _LEAST_DROPPED, _MOST_DROPPED = 17, 21
 
     def __init__(self, name: str, shape: Shape, dtype: str) -> None:
-        super().__init__(name, shape, "uint8")
-        self.precision = dtype
+        super().__init__(name, shape, "float32")
         self.main = self.inputs[name] = nodes.tensor(name, shape, "uint8", "float32")
-        self._header = self._add("header", "int16", (-(-math.prod(shape) // LANES),), Kind.BLOCK)
+        self._header = self._add("header", "int16", (block_count(math.prod(shape)),), Kind.BLOCK)
+        self.compute_dtype = dtype
 
     def _spread(self, block: Node) -> Node:
-        return block.derive("spread", self.main, kind=Kind.TENSOR, shape=self.main.shape)
-
-    def _largest(self, integers: Node) -> Node:
-        return integers.derive("block_max", kind=Kind.BLOCK, shape=self._header.shape)
-
-    def _format(self, header: Node) -> tuple[Node, Node, Node]:
-        """For each element: the highest level, the bits dropped, and the level before the first."""
-        levels, dropped = 255 - ((header & 4) << 5), (header & 3) + self._LEAST_DROPPED
-        base = ((header >> 3) << (self._MOST_DROPPED - dropped)) - levels
-        return self._spread(levels), self._spread(dropped), self._spread(base)
+        return apply("spread", block, self.main)
 
     def load(self) -> Node:
-        levels, dropped, base = self._format(cast(self._header, "int32"))
-        byte = cast(self.main, "int32")
-        level = byte & levels
-        size = ops.where(level == 0, 0, ops.maximum(level + base, 0) << dropped)
-        return cast(_from_bits(size | ((byte - level) << 24)), self.precision)
+        header, byte = cast(self._header, "int32"), cast(self.main, "int32")
+        dropped = (header & 3) + (header >> 14) + self._LEAST_DROPPED
+        levels = 255 - ((header & 4) << 5)
+        origin = ((header & 0x3FF8) << 17) - (levels << dropped)
+        level = byte & self._spread(levels)
+        size = ops.where(level == 0, 0, (level << self._spread(dropped)) + self._spread(origin))
+        return cast(_from_bits(size | ((byte - level) << 24)), self.compute_dtype)
 
     def store(self, value: Node) -> dict[str, Node]:
         bits = _bits(cast(value, "float32"))
-        size = ops.minimum(bits & 0x7FFFFFFF, 0x7FC00000)
-        is_zero = size < 0x00800000
-        sign = ops.where(is_zero, 0, (bits >> 24) & 128)
-        top = (self._largest(size) + (2**self._MOST_DROPPED - 1)) >> self._MOST_DROPPED
-        lowest = 0x7FC00000 - self._largest(ops.where(is_zero, 0, 0x7FC00000 - size))
-        has_signs = self._largest(sign) >> 5
-        span, steps = (top << self._MOST_DROPPED) - lowest, 254 - (has_signs << 5)
-        coarseness = sum(
-            cast(span > (steps << dropped), "int32")
-            for dropped in range(self._LEAST_DROPPED, self._MOST_DROPPED)
+        size, sign = ops.minimum(bits & 0x7FFFFFFF, 0x7FC00000), (bits >> 24) & 128
+        coarsest = 2**self._MOST_DROPPED
+        top = (apply("block_max", size) + (coarsest - 1)) & -coarsest
+        # The subtraction wraps around for every size but 0, which therefore never wins.
+        lowest = -(2**31) - apply("block_max", -(2**31) - size)
+        signs = apply("block_max", sign)
+        levels = 255 - signs
+
+        # The fewest dropped bits with which the levels reach from the top to the lowest value.
+        finest_steps = cast(
+            (top >> self._LEAST_DROPPED) - (lowest >> self._LEAST_DROPPED), "float32"
         )
-        header = (top << 3) + has_signs + coarseness
-        levels, dropped, base = self._format(header)
-        noise = self._noise(self._MOST_DROPPED) >> (self._MOST_DROPPED - dropped)
-        level = ops.maximum(((size + noise) >> dropped) - base, levels >> 7)
-        byte = ops.where(is_zero, 0, level + sign)
-        return {self.name: cast(byte, "uint8"), self._header.detail: cast(header, "int16")}
+        excess = finest_steps * ops.where(signs == 0, 1 / 254.001, 1 / 126.001)
+        extra = ops.clip((_bits(excess) >> 23) - 126, 0, self._MOST_DROPPED - self._LEAST_DROPPED)
+        header = (top >> 17) + (signs >> 5) + ops.where(extra == 4, 2**14 + 3, extra)
+
+        dropped = extra + self._LEAST_DROPPED
+        noisy = size + (self._noise() >> self._spread(31 - dropped))
+        level = (noisy - self._spread(top - (levels << dropped))) >> self._spread(dropped)
+        level = ops.maximum(level, ops.minimum(size, self._spread(levels >> 7)))
+        return {self.name: cast(level + sign, "uint8"), self._header.detail: cast(header, "int16")}
 
 
 _COMPACT = {"bfloat16": Bfloat16, "int8": Blocks}
 
 
 def of_weight(name: str, shape: Shape, dtype: str, state_dtype: str | None) -> Plain:
-    if dtype not in LOW_PRECISION:
+    if dtype not in HALVES:
         return Plain(name, shape, dtype)
     return (CompensatedInAByte if state_dtype in _COMPACT else Compensated)(name, shape, dtype)
 

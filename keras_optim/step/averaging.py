@@ -21,15 +21,14 @@ def overwrite(stepper: Stepper, parameters: list[Parameter]) -> None:
         return
     table, _ = stepper.tables.at(backend.read_for_host(stepper.state.counter))
     key = f"average of {[each.place for each in parameters]}"
-    if key not in stepper.cache:  # A backend keeps what it has compiled in the task.
+    if key not in stepper.cache:  # A backend keeps what it has compiled in the job.
         graphs = ((stepper.recipe.evaluation_weight(each.form), each) for each in parameters)
-        stepper.cache[key] = stepper.planner.tasks((g, each, None) for g, each in graphs if g)
-    for task in stepper.cache[key]:
-        job = task.job
-        for name, values in backend.evaluate(
-            job.work, backend.read_columns(job, []), table
-        ).items():
-            for variable, value in zip(job.columns[name], values, strict=True):
+        stepper.cache[key] = stepper.planner.jobs((g, each, None) for g, each in graphs if g)
+    for job in stepper.cache[key]:
+        stage = job.lowered.whole
+        inputs = backend.read_inputs(job, stage, [])
+        for name, values in backend.evaluate(job.lowered, stage, inputs, table).items():
+            for variable, value in zip(job.variables[name], values, strict=True):
                 backend.assign(variable, value)
 
 

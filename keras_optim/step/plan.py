@@ -1,18 +1,27 @@
 """Which graphs run on which weights, worked out once for each pattern of gradients."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_optim.backends.active import backend
-from keras_optim.backends.base import Tensor
-from keras_optim.backends.job import GRADIENT, Job, Table, Work
-from keras_optim.kernels.assembly import TableLayout
-from keras_optim.rules.graph import Graph
+from keras_optim.backends.job import Job, JobList
+from keras_optim.lowering.lowered import Lowered, TableLayout, is_flat_for
+from keras_optim.rules.graph import Graph, with_constant_sizes
+from keras_optim.state.form import WEIGHT
 from keras_optim.state.state import Parameter, State
 from keras_optim.step.recipe import Arrival, Recipe
+
+#: The most elements to stack for array stages, by whether they are on an accelerator and whether
+#: the rule multiplies matrices. On a CPU a stack should fit in the cache. On an accelerator it only
+#: bounds the temporaries.
+_STACKED_ELEMENTS = {
+    (False, False): 1 << 17,
+    (False, True): 1 << 21,
+    (True, False): 1 << 25,
+    (True, True): 1 << 26,
+}
 
 
 class Member(NamedTuple):
@@ -22,53 +31,53 @@ class Member(NamedTuple):
     arrival: Arrival
 
 
-class Task(NamedTuple):
-    job: Job
-    #: Of its gradients. None stands for all of them, in order.
-    positions: tuple[Any, ...] | None
-
-    def run(self, gradients: Any, table: Table) -> dict[str, Tensor]:
-        own = gradients if self.positions is None else [gradients[i] for i in self.positions]
-        return backend.run(self.job, own, table)
-
-
-class RowTask(NamedTuple):
+class RowUpdate(NamedTuple):
     """An update of just the rows that a sparse gradient touches."""
 
     parameter: Parameter
     position: int
-    norm: Work
-    update: Work
+    norm: Lowered
+    update: Lowered
     #: What to do instead while the weight decays, if that moves the other rows.
-    dense: Task | None
+    dense: Job | None
 
 
 class Planner:
     def __init__(self, recipe: Recipe, layout: TableLayout) -> None:
-        self._layout = layout
+        self.layout = layout
         self._is_fused = recipe.options["fused"]
 
-    def work(self, graph: Graph, parameters: list[Parameter]) -> Work:
-        sizes = [math.prod(each.form.weight.shape) for each in parameters]
-        return Work(graph, self._layout, sizes, [each.place for each in parameters], self._is_fused)
+    def lowered(self, graph: Graph, parameters: Sequence[Parameter]) -> Lowered:
+        sizes, columns = [each.size for each in parameters], [each.place for each in parameters]
+        return Lowered(graph, self.layout, sizes, columns, self._is_fused)
 
-    def tasks(self, graphs: Iterable[tuple[Graph, Parameter, Any]], count: int = -1) -> list[Task]:
-        """Weights whose graphs are equal share a task. Each comes with its gradient's position."""
+    def jobs(self, graphs: Iterable[tuple[Graph, Parameter, Any]]) -> JobList:
+        """Weights whose graphs are equal share a job. Each comes with its gradient's position."""
         alike: dict[Any, list[tuple[Graph, Parameter, Any]]] = {}
         for graph, parameter, position in graphs:
             if graph.outputs:
-                alike.setdefault((graph.key, parameter.device), []).append(
-                    (graph, parameter, position)
+                shape = None if is_flat_for(graph, parameter.size) else parameter.form
+                key = (graph.key, parameter.device, shape)
+                alike.setdefault(key, []).append((graph, parameter, position))
+        jobs = JobList()
+        for members in alike.values():
+            most = self._most_weights(*members[0][:2]) or len(members)
+            for start in range(0, len(members), most):
+                (graph, *_), parameters, positions = zip(
+                    *members[start : start + most], strict=True
                 )
-        tasks = []
-        most = backend.most_weights_in_a_job
-        parts = (each[i : i + most] for each in alike.values() for i in range(0, len(each), most))
-        for members in parts:
-            (graph, *_), parameters, positions = zip(*members, strict=True)
-            job = Job(self.work(graph, list(parameters)), [each.variables for each in parameters])
-            positions = positions if GRADIENT in graph.inputs else ()
-            tasks.append(Task(job, None if positions == tuple(range(count)) else positions))
-        return tasks
+                variables = [each.variables for each in parameters]
+                jobs.append(Job(self.lowered(graph, parameters), variables, positions))
+        return jobs
+
+    def _most_weights(self, graph: Graph, parameter: Parameter) -> int | None:
+        most = backend.most_weights_in_a_job()
+        if is_flat_for(graph, parameter.size):
+            return most
+        multiplies = any(node.op == "matmul" for node in graph.nodes)
+        elements = _STACKED_ELEMENTS[parameter.form.weight.on_accelerator, multiplies]
+        stacked = max(1, elements // max(1, parameter.size)) if self._is_fused else 1
+        return min(stacked, most or stacked)
 
 
 class Plan:
@@ -82,7 +91,7 @@ class Plan:
         parameters: list[Parameter],
         forms: tuple[str | None, ...],
     ) -> None:
-        options, count = recipe.options, len(parameters)
+        options = recipe.options
         accumulates = bool(options["gradient_accumulation_steps"])
         #: For each place, 1 if its weight has a gradient now.
         self.arrived = np.zeros(1 + len(state.parameters), state.dtype)
@@ -120,45 +129,54 @@ class Plan:
             ]
             absent = []
 
-        def tasks(graph_of: Any, chosen: Iterable[Member]) -> list[Task]:
+        def jobs(graph_of: Any, chosen: Iterable[Member]) -> JobList:
             graphs = (
                 (graph_of(m.parameter.form, m.arrival), m.parameter, m.position) for m in chosen
             )
-            return planner.tasks(graphs, count)
+            return planner.jobs(graphs)
 
         trained = [member for member in members if not member.parameter.form.is_overwritten]
         fresh = [member for member in members if member.arrival.dtype]
-        self.accumulate = tasks(recipe.accumulate, fresh if accumulates else ())
-        self.norm = tasks(recipe.norm, trained if options["global_clipnorm"] else ())
-        self.totals = tasks(recipe.totals, trained if recipe.has_totals else ())
-        self.rows = [self._row_task(recipe, planner, member) for member in by_rows]
+        self.accumulate = jobs(recipe.accumulate, fresh if accumulates else ())
+        self.norm = jobs(recipe.norm, trained if options["global_clipnorm"] else ())
+        self.totals = jobs(recipe.totals, trained if recipe.has_totals else ())
+        self.rows = [self._row_update(recipe, planner, member) for member in by_rows]
 
         constrained = [m for m in (*trained, *by_rows) if m.parameter.weight.constraint is not None]
         late = {m.parameter for m in (*constrained, *by_rows)}.union(absent)
-        self.update = planner.tasks(
+        self.update = planner.jobs(
             (
                 (recipe.update(p.form, arrival, options["use_ema"] and p not in late), p, position)
                 for p, position, arrival in members
-            ),
-            count,
+            )
         )
         self.constrain = [
-            (p, planner.tasks([(recipe.constrain(p.form, arrival.is_uncertain), p, 0)])[0])
+            (p, planner.jobs([(recipe.constrain(p.form, arrival.is_uncertain), p, 0)])[0])
             for p, _, arrival in constrained
         ]
         averaged = [each for each in state.parameters if each in late and options["use_ema"]]
-        self.average = planner.tasks((recipe.average(each.form), each, None) for each in averaged)
+        self.average = planner.jobs((recipe.average(each.form), each, None) for each in averaged)
+        #: Writes the kept scalars that come from sums over all weights, as if they were a weight's.
+        self.carry = JobList()
+        if state.kept and state.shares_kept:
+            lowered = Lowered(recipe.carry(), planner.layout, [1], [0], options["fused"])
+            self.carry.append(
+                Job(lowered, [{WEIGHT: next(iter(state.kept.values())), **state.kept}], ())
+            )
+        self.every_job = JobList(
+            [*self.norm, *self.totals, *self.update, *self.average, *self.carry]
+        )
 
     @staticmethod
-    def _row_task(recipe: Recipe, planner: Planner, member: Member) -> RowTask:
+    def _row_update(recipe: Recipe, planner: Planner, member: Member) -> RowUpdate:
         parameter, position, arrival = member
         graph = recipe.update(parameter.form, arrival, False)
-        return RowTask(
+        return RowUpdate(
             parameter,
             position or 0,
-            planner.work(recipe.norm(parameter.form, arrival), [parameter]),
-            planner.work(graph, [parameter]),
-            None if arrival.is_lazy else planner.tasks([(graph, parameter, 0)])[0],
+            planner.lowered(recipe.norm(parameter.form, arrival), [parameter]),
+            planner.lowered(with_constant_sizes(graph), [parameter]),
+            None if arrival.is_lazy else planner.jobs([(graph, parameter, 0)])[0],
         )
 
 

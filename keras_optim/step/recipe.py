@@ -9,18 +9,19 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from keras_optim.backends.job import GRADIENT
+from keras_optim.lowering.lowered import GRADIENT
 from keras_optim.rules import node as nodes
 from keras_optim.rules import ops
 from keras_optim.rules.graph import Graph, substitute
-from keras_optim.rules.node import Kind, Node, cast, measured, setting
+from keras_optim.rules.node import Node, cast, measured, setting
+from keras_optim.rules.operations import Kind
 from keras_optim.rules.rule import Rule, Scalars, Slots, Step, Update
 from keras_optim.state.form import AVERAGE, SUM, WEIGHT, Form, slot_key
 from keras_optim.state.settings import RATE_MULTIPLIER, Settings
 from keras_optim.state.state import Needs
 
-#: Where squares overflow, only values above the first number count, and the second shrinks them.
-_SHRINK = {"float32": (2.0**30, 2.0**-80), "float64": (2.0**450, 2.0**-600)}
+#: Where a gradient's squares overflow, its norm is taken of the gradient times this.
+_SHRINK = {"float32": 2.0**-80, "float64": 2.0**-600}
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -119,15 +120,25 @@ class Recipe:
 
     @_traced_once
     def carry(self) -> Graph:
-        return Graph({name: nodes.as_node(self._carried()[name]) + 0 for name in self.kept})
+        """The kept scalars' next values: as results, or as writes if they are on the device."""
+        values = {name: nodes.as_node(self._carried()[name]) + 0 for name in self.kept}
+        if not self.has_totals:
+            return Graph(values)
+        variables = {name: nodes.tensor(name, (), self.dtype, self.dtype) for name in values}
+        return Graph(
+            {
+                name: nodes.apply("fill", old, nodes.lift(values[name], old.type, self.dtype))
+                for name, old in variables.items()
+            }
+        )
 
     # The gradient
 
     def _raw_gradient(self, form: Form, arrival: Arrival) -> Node:
         parts = [form.values[SUM].load()] if SUM in form.values else []
         if arrival.dtype:
-            given = nodes.tensor(GRADIENT, form.weight.shape, arrival.dtype, form.precision)
-            parts.append(cast(given, form.precision))
+            given = nodes.tensor(GRADIENT, form.weight.shape, arrival.dtype, form.compute_dtype)
+            parts.append(cast(given, form.compute_dtype))
         return functools.reduce(ops.maximum if form.is_overwritten else Node.__add__, parts)
 
     @_traced_once
@@ -138,7 +149,7 @@ class Recipe:
     def norm(self, form: Form, arrival: Arrival) -> Graph:
         """The gradient's sum of squares, and one that is shrunk in case that overflows."""
         gradient = cast(self._raw_gradient(form, arrival), self.dtype)
-        shrunk = Node.of("squares", (gradient,), _SHRINK[self.dtype], Kind.MEASURED)
+        shrunk = ops.sum_of_squares(gradient * _SHRINK[self.dtype])
         return Graph({"squares": ops.sum_of_squares(gradient), "shrunk_squares": shrunk})
 
     def _gradient(self, form: Form, arrival: Arrival) -> Node:
@@ -151,7 +162,7 @@ class Recipe:
         if clipping := next(filter(options.get, ("clipnorm", "global_clipnorm")), None):
             sums = self.norm(form, arrival).outputs
             plain, shrunk = sums.values() if clipping == "clipnorm" else map(measured, sums)
-            shrink = ops.where(plain < math.inf, 1.0, _SHRINK[self.dtype][1])
+            shrink = ops.where(plain < math.inf, 1.0, _SHRINK[self.dtype])
             norm = ops.sqrt(ops.where(plain < math.inf, plain, shrunk))
             # Their ratio may be too small for the dtype, so the two are applied in turn.
             gradient = gradient * shrink / ops.maximum(norm / given[clipping], shrink / scale)
@@ -181,6 +192,7 @@ class Recipe:
         own = {
             "weight": weight,
             "matrix": form.weight.matrix,
+            "on_accelerator": form.weight.on_accelerator,
             "is_first": setting("has_begun") == 0,
         }
         return Step(own | scalars)
@@ -229,7 +241,7 @@ class Recipe:
     @_traced_once
     def constrain(self, form: Form, is_uncertain: bool) -> Graph:
         """Takes the constrained weight in the place of a gradient."""
-        value = nodes.tensor(GRADIENT, form.weight.shape, form.precision, form.precision)
+        value = nodes.tensor(GRADIENT, form.weight.shape, form.compute_dtype, form.compute_dtype)
         if is_uncertain:
             value = ops.where(setting("has_gradient") > 0, value, form.values[WEIGHT].load())
         return self._stored(form, {WEIGHT: value})
@@ -268,9 +280,9 @@ class Recipe:
                 continue
             if (shape := (old + value).shape) != old.shape:
                 raise ValueError(f"the new {name} has shape {shape} in place of {old.shape}")
-            value = nodes.lift(value, old, held.precision)
+            value = nodes.lift(value, old.type, held.compute_dtype)
             if value.is_scalar or value.op == "lift" or value.shape != old.shape:
-                value = old.derive("fill", value)
+                value = nodes.apply("fill", old, value)
             elif _source(value).op == "input" and _source(value).detail not in (name, GRADIENT):
                 value = value * 1  # A copy, since that variable may be written first.
             outputs |= held.store(value)
@@ -292,9 +304,7 @@ class Recipe:
         """The last update's change from the slots that it left, if they are enough to tell."""
         traced = self.apply_rule(form, Arrival(form.dtype))
         stored = {name: form.values[slot_key(name)].load() for name in form.slots}
-        markers = {
-            name: Node.of("stored", (), name, **node.traits()) for name, node in stored.items()
-        }
+        markers = {name: Node.of("stored", (), name, node.type) for name, node in stored.items()}
         change = substitute({"": traced.change}, {traced.slots[n]: markers[n] for n in stored})
         needed = Graph(change).inputs
         if (

@@ -6,11 +6,12 @@ import numpy as np
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Rows, Tensor
-from keras_optim.backends.job import GRADIENT, Table, Work
+from keras_optim.backends.job import Job, JobList, Table
+from keras_optim.lowering.lowered import GRADIENT, Lowered
 from keras_optim.state.form import SUM, WEIGHT
 from keras_optim.state.rate import Rate
 from keras_optim.state.state import Parameter, State
-from keras_optim.step.plan import Plan, Planner, RowTask, Task
+from keras_optim.step.plan import Plan, Planner, RowUpdate
 from keras_optim.step.recipe import Recipe
 from keras_optim.step.table import Tables
 
@@ -33,6 +34,8 @@ class Stepper:
         self.cache: dict[str, Any] = {}
         self.tables = Tables(state, rate)
         self.planner = Planner(recipe, self.tables.layout)
+        #: The newest one, for `explain`.
+        self.plan: Plan
         self.everything = Selection(state.parameters)
         self._selections = {tuple(range(1, 1 + len(state.parameters))): self.everything}
         options = recipe.options
@@ -42,8 +45,8 @@ class Stepper:
         self._most_batches = int(np.iinfo(self._counter_dtype).max)
         cycle = self.batches_per_update * (options["ema_overwrite_frequency"] or 1)
         self._rewind = cycle * max(1, 2**16 // cycle)
-        places = [0] if state.shares_kept else range(1 + len(state.parameters))
-        self._carry = Work(recipe.carry(), self.tables.layout, [1] * len(places), places)
+        columns = range(1 + len(state.parameters))
+        self._carry = Lowered(recipe.carry(), self.tables.layout, [1] * len(columns), columns)
         # Planned now, so that a compiler finds it done.
         forms = tuple(parameter.form.dtype for parameter in state.parameters)
         self._plan(self.everything, forms)
@@ -73,7 +76,7 @@ class Stepper:
 
     @backend.untraced
     def _add_plan(self, selection: Selection, key: Any, forms: tuple[str | None, ...]) -> None:
-        plan = Plan(self.recipe, self.state, self.planner, selection.parameters, forms)
+        plan = self.plan = Plan(self.recipe, self.state, self.planner, selection.parameters, forms)
         _remember(selection.plans, key, plan)
 
     def take(self, selection: Selection, gradients: list[Any]) -> None:
@@ -110,8 +113,7 @@ class Stepper:
             backend.write(flag, has_gradient * 0)
 
         def add() -> None:
-            for task in plan.accumulate:
-                task.run(gradients, table)
+            run_all(plan.accumulate, gradients, table)
             backend.write(flag, has_gradient)
 
         is_due = batches % per_update + 1 >= per_update
@@ -121,25 +123,27 @@ class Stepper:
         rows = [
             backend.merge(gradients[task.position], task.parameter.weight) for task in plan.rows
         ]
+        gradients = backend.begin(plan.every_job, gradients, table)
+
+        def run(jobs: JobList) -> list[dict[str, Tensor]]:
+            return [backend.run(job, gradients, table) for job in jobs]
+
         if self.recipe.options["global_clipnorm"]:
             norms = [
-                backend.evaluate(task.norm, {GRADIENT: [each.values]}, table)
+                _evaluate(task.norm, {GRADIENT: [each.values]}, table)
                 for task, each in zip(plan.rows, rows, strict=True)
             ]
-            sparse = [
-                {k: backend.arrays.apply("stack", v) for k, v in each.items()} for each in norms
-            ]
-            table = _with_sums(table, sparse + [task.run(gradients, table) for task in plan.norm])
+            sparse = [{name: value[None] for name, [value] in each.items()} for each in norms]
+            table = _with_sums(table, sparse + run(plan.norm))
         if plan.totals:
-            table = _with_sums(table, [task.run(gradients, table) for task in plan.totals])
-        for task in plan.update:
-            task.run(gradients, table)
-        for row_task, each in zip(plan.rows, rows, strict=True):
-            self._update_sparse(row_task, each, table)
-        for parameter, task in plan.constrain:
-            self._constrain(parameter, task, table)
-        for task in plan.average:
-            task.run((), table)
+            table = _with_sums(table, run(plan.totals))
+        run(plan.update)
+        for row_update, each in zip(plan.rows, rows, strict=True):
+            self._update_sparse(row_update, each, table)
+        for parameter, job in plan.constrain:
+            self._constrain(parameter, job, table)
+        run(plan.average)
+        run(plan.carry)
         self._keep_scalars(plan, table, rate)
 
     def _keep_scalars(self, plan: Plan, table: Table, rate: Tensor) -> None:
@@ -153,14 +157,11 @@ class Stepper:
                 else host.constant(plan.arrived, state.dtype)
             )
             backend.write(state.flags["has_begun"], host.apply("maximum", has_begun, took_part))
-        if state.kept and state.shares_kept:
-            for name, [value] in backend.evaluate(self._carry, {}, table).items():
-                backend.write(state.kept[name], value)
-        elif state.kept:
+        if state.kept and not state.shares_kept:
             for name, values in backend.evaluate_settings(self._carry, table).items():
                 backend.write(state.kept[name], values)
 
-    def _update_sparse(self, task: RowTask, rows: Rows, table: Table) -> None:
+    def _update_sparse(self, task: RowUpdate, rows: Rows, table: Table) -> None:
         parameter, dense = task.parameter, task.dense
 
         def touched_rows() -> None:
@@ -170,9 +171,9 @@ class Stepper:
                     if name == GRADIENT
                     else backend.read_rows(parameter.variables[name], rows.indices)
                 ]
-                for name in task.update.tensors
+                for name in task.update.whole.tensors
             }
-            for name, [values] in backend.evaluate(task.update, columns, table).items():
+            for name, [values] in _evaluate(task.update, columns, table).items():
                 backend.write_rows(parameter.variables[name], Rows(rows.indices, values))
 
         if dense is None:
@@ -180,7 +181,7 @@ class Stepper:
             return
 
         def all_rows() -> None:
-            dense.run([backend.densify(rows, parameter.weight)], table)
+            backend.run(dense, [backend.densify(rows, parameter.weight)], table)
 
         decays = self.tables.line(table, "weight_decay.0")[parameter.place] > 0
         backend.branch_in_place(decays, all_rows, touched_rows, parameter.variables.values())
@@ -189,12 +190,21 @@ class Stepper:
         """The weight in full precision."""
         names = parameter.form.values[WEIGHT].inputs
         tensors = {name: backend.read(parameter.variables[name]) for name in names}
-        return parameter.form.widening.run(backend.arrays, tensors)[WEIGHT]
+        return parameter.form.widening.run(backend.arrays_beside(tensors[WEIGHT]), tensors)[WEIGHT]
 
-    def _constrain(self, parameter: Parameter, task: Task, table: Table) -> None:
+    def _constrain(self, parameter: Parameter, job: Job, table: Table) -> None:
         value = parameter.weight.constraint(self.value_of(parameter))
-        value = backend.arrays.cast(value, parameter.form.precision)
-        task.run(backend.standardize([value], [parameter.weight], {})[0], table)
+        value = backend.arrays.cast(value, parameter.form.compute_dtype)
+        backend.run(job, backend.standardize([value], [parameter.weight], {})[0], table)
+
+
+def run_all(jobs: JobList, gradients: Any, table: Table) -> list[dict[str, Tensor]]:
+    gradients = backend.begin(jobs, gradients, table)
+    return [backend.run(job, gradients, table) for job in jobs]
+
+
+def _evaluate(lowered: Lowered, inputs: dict[str, list[Tensor]], table: Table) -> dict[str, Any]:
+    return backend.evaluate(lowered, lowered.whole, inputs, table)
 
 
 def add_up(results: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -204,7 +214,11 @@ def add_up(results: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     for each in results:
         for name, vector in each.items():
             part = arrays.total(vector)
-            sums[name] = sums[name] + arrays.beside(part, sums[name]) if name in sums else part
+            sums[name] = (
+                sums[name] + backend.arrays_beside(sums[name]).from_host(part)
+                if name in sums
+                else part
+            )
     return sums
 
 

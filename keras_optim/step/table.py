@@ -5,7 +5,7 @@ import numpy as np
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor
 from keras_optim.backends.job import Table
-from keras_optim.kernels.assembly import TableLayout
+from keras_optim.lowering.lowered import TableLayout
 from keras_optim.state.rate import Rate
 from keras_optim.state.settings import RATE_MULTIPLIER, TYPED_RATE
 from keras_optim.state.state import State

@@ -1,12 +1,12 @@
 import pytest
 
-from keras_optim.kernels import support
+from tests.helpers import without_kernels
 
 
 @pytest.fixture
-def no_kernel(monkeypatch):
-    """Steps take the way that they take on a GPU."""
-    monkeypatch.setattr(support, "can_run", lambda graph: False)
+def no_kernel():
+    with without_kernels():
+        yield
 
 
 @pytest.fixture

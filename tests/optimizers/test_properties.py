@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from unittest import mock
 
 import numpy as np
 from hypothesis import given, settings
@@ -10,9 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_optim
-from keras_optim.kernels import support
 from keras_optim.optimizers import BY_NAME
-from tests.helpers import BACKEND, array, sparse, tensor, weight
+from tests.helpers import BACKEND, array, sparse, tensor, weight, without_kernels
 from tests.optimizers.cases import every_optimizer
 from tests.optimizers.reference import Reference
 
@@ -115,7 +113,7 @@ def test_fused_plain_and_sparse_steps_all_equal_the_reference(name, scenario):
         actual = scenario.train(scenario.optimizer(name, fused=fused), as_rows=as_rows)
         scenario.assert_close(actual, reference.weights)
     if BACKEND == "torch":  # Its way on a GPU is neither the kernel nor the plain one.
-        with mock.patch.object(support, "can_run", return_value=False):
+        with without_kernels():
             scenario.assert_close(scenario.train(scenario.optimizer(name)), reference.weights)
 
 

@@ -7,26 +7,13 @@ import keras
 import numpy as np
 from jax.experimental import sparse
 
-from keras_optim.backends.arrays import Arrays
+from keras_optim.backends import cpu_kernels
 from keras_optim.backends.base import Backend, Rows, Tensor, Variable
 from keras_optim.backends.jax import primitive
-from keras_optim.backends.job import Job, Table, Work
-
-
-class JaxArrays(Arrays):
-    def barrier(self, tensors: Any) -> Any:
-        return jax.lax.optimization_barrier(tensors)
-
-    def unstack(self, x: Tensor) -> list[Tensor]:
-        return list(jnp.unstack(x))
-
-    def choose(
-        self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]
-    ) -> Any:
-        # Outside a trace, `cond` would compile its fresh closures on every call.
-        if not isinstance(condition, jax.core.Tracer):
-            return if_true() if condition else if_false()
-        return jax.lax.cond(condition, if_true, if_false)
+from keras_optim.backends.jax.arrays import JaxArrays
+from keras_optim.backends.job import Job, Table, Way
+from keras_optim.lowering.arrays import Arrays
+from keras_optim.lowering.lowered import Lowered, Stage
 
 
 def _pure(action: Callable[[], None], variables: list[Variable]) -> Callable[[Any], list[Tensor]]:
@@ -47,8 +34,6 @@ def _assign(variables: list[Variable], values: list[Tensor]) -> None:
 
 class Jax(Backend):
     arrays = JaxArrays(jnp)
-    #: XLA's time to compile a call grows with the square of the tensors that it writes in place.
-    most_weights_in_a_job = 50
 
     def assign(self, variable: Variable, value: Tensor) -> None:
         # A step may be given the buffer to write into, which JAX might share with an array.
@@ -66,6 +51,9 @@ class Jax(Backend):
         return not (
             self.is_lent(variable) or self.is_tracing(variable) or variable.value.is_deleted()
         )
+
+    def is_on_accelerator(self, weight: Variable) -> bool:
+        return bool(jax.default_backend() != "cpu")
 
     def device_name(self) -> str:
         return str(jax.local_devices()[0].device_kind)
@@ -113,8 +101,13 @@ class Jax(Backend):
         if_so, if_not = (_pure(action, written) for action in (if_true, if_false))
         _assign(written, jax.lax.cond(condition, if_so, if_not, before))
 
-    def branch_in_place(self, *arguments: Any) -> None:
-        condition, if_true, if_false, variables = arguments
+    def branch_in_place(
+        self,
+        condition: Tensor,
+        if_true: Callable[[], None],
+        if_false: Callable[[], None],
+        variables: Iterable[Variable],
+    ) -> None:
         if not isinstance(condition, jax.core.Tracer):
             self.choose(condition, if_true, if_false)
             return
@@ -137,28 +130,41 @@ class Jax(Backend):
 
         return lambda *arguments: pure([variable.value for variable in variables], *arguments)
 
-    def run(self, job: Job, gradients: list[Tensor], table: Table) -> dict[str, Tensor]:
-        work = job.work
-        # A custom call can't be split over devices.
-        if not (work.suits_kernel and jax.device_count() == 1 and jax.default_backend() == "cpu"):
-            return super().run(job, gradients, table)
-        if "call" not in work.cache:
-            work.cache["call"] = jax.jit(primitive.Call(work, self.evaluate))
-        shared = {name: table.shared[name] for name in work.shared}
-        outputs = work.cache["call"](
-            self.read_columns(job, gradients), Table(table.settings, shared)
-        )
-        for name in work.writes:
-            for variable, value in zip(job.columns[name], outputs[name], strict=True):
-                variable.assign(value)
-        return {name: outputs[name] for name in work.results}
+    def most_weights_in_a_job(self) -> int | None:
+        # XLA's time to compile a call grows with the square of the tensors that it writes in place.
+        return 50 if jax.default_backend() == "cpu" else None
 
-    def fuse(self, work: Work) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+    def way(self, job: Job) -> Way:
+        if not job.lowered.is_fused:
+            return Way("JAX's operations", "`fused=False` is set")
+        if jax.default_backend() != "cpu":
+            return Way("XLA's kernels")
+        if jax.device_count() > 1:
+            return Way("XLA's kernels", "a CPU kernel can't be split over devices")
+        return cpu_kernels.way(cpu_kernels.why_not(job.lowered, primitive.HOOK), "XLA's kernels")
+
+    def run(self, job: Job, gradients: Sequence[Any], table: Table) -> dict[str, Tensor]:
+        lowered = job.lowered
+
+        def launch(stage: Stage, temporaries: dict[str, Tensor]) -> dict[str, Tensor]:
+            inputs = self.read_inputs(job, stage, gradients)
+            inputs |= {name: temporaries[name] for name in stage.temporaries}
+            inputs |= {name: table.shared[name] for name in stage.shared}
+            outputs = primitive.call_for(lowered, stage, self.evaluate)(table.settings, inputs)
+            for name in stage.writes:
+                self.write_all(job.variables[name], outputs.pop(name))
+            return outputs
+
+        stages = lowered.stages if lowered.is_fused else [lowered.whole]
+        has_kernels = self.way(job).name == cpu_kernels.NAME
+        return self.run_stages(job, gradients, table, stages, launch if has_kernels else None)
+
+    def compiled_body(
+        self, lowered: Lowered, stage: Stage, arrays: Arrays
+    ) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+        body = super().compiled_body(lowered, stage, arrays)
         # Serves eager steps too, and traces each shape once instead of each weight.
-        if "body" not in work.cache:
-            body = super().fuse(work)
-            work.cache["body"] = jax.jit(body) if work.is_fused else body
-        return work.cache["body"]
+        return stage.cache.setdefault("jit", jax.jit(body)) if lowered.is_fused else body
 
 
 BACKEND = Jax()

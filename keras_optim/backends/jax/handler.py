@@ -1,9 +1,21 @@
 """What XLA calls to launch a kernel. The offsets are those of `xla/ffi/api/c_api.h` in jaxlib."""
 
-import jax
+from concurrent.futures import ThreadPoolExecutor
 
-from keras_optim.kernels import launcher  # noqa: F401  Provides "launch".
-from keras_optim.kernels.native import c_function, call, int32, set_int32, set_word, symbol, word
+import jax
+import numpy as np
+
+from keras_optim.kernels.check import KernelError
+from keras_optim.kernels.cpu import kernel, launcher
+from keras_optim.kernels.cpu.native import (
+    c_function,
+    call,
+    int32,
+    set_int32,
+    set_word,
+    symbol,
+    word,
+)
 
 TARGET = "keras_optim_step"
 
@@ -25,13 +37,19 @@ def _handle(frame: int) -> int:
         set_int32(metadata, 7, 1)
         set_int32(metadata, 8, 0)
         return 0
-    operands, count = word(frame, _OPERANDS), word(frame, _OPERAND_COUNT)
-    addresses = call(symbol("calloc"), (count, 8))
-    for place in range(count):
-        set_word(addresses, place, word(word(operands, place), _BUFFER_DATA))
+    # The operands are the settings and the inputs. The results are the written variables, which
+    # are the first inputs again, then the other outputs, then the sums.
     schedule = word(word(word(frame, _ATTRIBUTES), 0), _ARRAY_DATA)
-    results = word(word(word(frame, _RESULTS), word(frame, _RESULT_COUNT) - 1), _BUFFER_DATA)
-    arguments = (schedule, addresses + 16, word(addresses, 0), word(addresses, 1), results)
+    inputs, variables = word(frame, _OPERAND_COUNT), word(schedule, launcher.VARIABLES)
+    count = inputs + word(frame, _RESULT_COUNT) - variables
+    addresses = call(symbol("calloc"), (count, 8))
+    for index in range(count):
+        if index < inputs:
+            buffer = word(word(frame, _OPERANDS), index)
+        else:
+            buffer = word(word(frame, _RESULTS), index - inputs + variables)
+        set_word(addresses, index, word(buffer, _BUFFER_DATA))
+    arguments = (schedule, addresses + 8, word(addresses, 0), word(addresses, count - 1))
     has_failed = call(symbol("launch"), arguments)
     # XLA_FFI_Error_Create_Args: its size, no extension, a message, and the code NOT_FOUND.
     error = 0
@@ -47,3 +65,17 @@ def _handle(frame: int) -> int:
 
 
 jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handle.ctypes), platform="cpu")
+
+
+def check() -> None:
+    """Raise unless XLA reaches the handler as it expects to be reached."""
+    settings, weight, schedule = kernel.trial_launch()
+
+    def run() -> np.ndarray:
+        shapes = [jax.ShapeDtypeStruct(each, "float32") for each in (weight.shape, (0,))]
+        step = jax.ffi.ffi_call(TARGET, shapes, input_output_aliases={1: 0})
+        return np.asarray(jax.jit(lambda *x: step(*x, schedule=schedule)[0])(settings, weight))
+
+    with ThreadPoolExecutor(1) as outside_any_trace:
+        if not np.array_equal(outside_any_trace.submit(run).result(), weight * settings.item()):
+            raise KernelError("this jaxlib calls a kernel in another way than expected")

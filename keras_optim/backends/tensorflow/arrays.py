@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.ops.cond_v2 import indexed_case
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
-from keras_optim.backends.arrays import Arrays, Tensor
+from keras_optim.lowering.arrays import Arrays, Tensor
 
 _FUNCTIONS = {
-    **{name: getattr(tf, name) for name in ("broadcast_to", "matmul", "reshape", "stack")},
+    **{name: getattr(tf, name) for name in ("broadcast_to", "reshape", "stack")},
     **{name: getattr(tf, name) for name in ("transpose", "where")},
     **{name: getattr(tf.bitwise, name) for name in ("bitwise_and", "bitwise_or")},
     **{name: getattr(tf.bitwise, name) for name in ("left_shift", "right_shift")},
-    "any": tf.reduce_any,
     "power": tf.pow,
     "remainder": tf.math.floormod,
 }
@@ -25,6 +25,13 @@ _FUNCTIONS = {
 
 def in_xla() -> bool:
     return tf.inside_function() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+def _may_use_tf32() -> bool:
+    is_on = (
+        tf.test.is_built_with_cuda() and tf.config.experimental.tensor_float_32_execution_enabled()
+    )
+    return bool(is_on and tf.config.list_logical_devices("GPU"))
 
 
 class TensorFlowArrays(Arrays):
@@ -58,7 +65,10 @@ class TensorFlowArrays(Arrays):
     def max(self, x: Tensor) -> Tensor:
         return tf.reduce_max(x, -1)
 
-    def count_to(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+    def any(self, x: Tensor) -> Tensor:
+        return tf.reduce_any(x)
+
+    def count_to(self, shape: Sequence[int]) -> Tensor:
         return tf.reshape(tf.range(math.prod(shape)), shape)
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -67,8 +77,32 @@ class TensorFlowArrays(Arrays):
     def unstack(self, x: Tensor) -> list[Tensor]:
         return tf.unstack(x)
 
-    def pick(self, x: Tensor, places: Sequence[int]) -> Tensor:
-        return tf.gather(x, places, axis=-1)
+    def scatter_scalars(self, vectors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
+        if not (vectors and in_xla()):
+            return super().scatter_scalars(vectors)
+        # See `JaxArrays.scatter_scalars`.
+        count = next(iter(vectors.values())).shape[0]
+        indices = self.barrier([tf.constant(index) for index in range(count)])
+        return {name: [tf.gather(each, i) for i in indices] for name, each in vectors.items()}
+
+    def pick(self, x: Tensor, positions: Sequence[int]) -> Tensor:
+        return tf.gather(x, positions, axis=-1)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.dtype != tf.float32 or not _may_use_tf32():
+            return tf.matmul(a, b)
+        if not in_xla():  # TensorFlow's switch for TF32 is global, so it can't serve one product.
+            return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), tf.float32)
+        stack = tf.broadcast_static_shape(a.shape[:-2], b.shape[:-2])
+        a, b = (tf.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (a, b))
+        axes = xla_data_pb2.DotDimensionNumbers(
+            lhs_contracting_dimensions=[len(stack) + 1],
+            rhs_contracting_dimensions=[len(stack)],
+            lhs_batch_dimensions=range(len(stack)),
+            rhs_batch_dimensions=range(len(stack)),
+        )
+        highest = xla_data_pb2.PrecisionConfig(operand_precision=["HIGHEST"] * 2)
+        return xla.dot_general(a, b, axes, highest, use_v2=True)
 
     def argsort(self, x: Tensor) -> Tensor:
         return tf.argsort(x, stable=True)

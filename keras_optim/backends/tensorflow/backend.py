@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,22 +9,20 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from keras_optim.backends import cpu_kernels
 from keras_optim.backends.base import Backend, Rows, Tensor, Variable
-from keras_optim.backends.job import GRADIENT, Job, Table, Work
+from keras_optim.backends.job import Job, Table, Way
 from keras_optim.backends.tensorflow.arrays import TensorFlowArrays, in_xla
-from keras_optim.kernels import support
+from keras_optim.kernels.cpu import platform
+from keras_optim.lowering.arrays import Arrays
+from keras_optim.lowering.lowered import GRADIENT, Lowered, Stage
+from keras_optim.lowering.passes import Sharing
+
+_HOOK = "keras_optim.backends.tensorflow.op"
 
 
 def _raw(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
-
-
-def _runs_here_on_one_cpu() -> bool:
-    """XLA, a SavedModel and other processes don't know our op."""
-    devices = tf.config.list_logical_devices()
-    return not (in_xla() or in_save_context() or tf.distribute.has_strategy()) and [
-        device.name for device in devices
-    ] == ["/device:CPU:0"]
 
 
 class TensorFlow(Backend):
@@ -53,6 +52,9 @@ class TensorFlow(Backend):
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return tf.init_scope()
+
+    def is_on_accelerator(self, weight: Variable) -> bool:
+        return tf.DeviceSpec.from_string(_raw(weight).device).device_type not in ("CPU", None)
 
     def device_name(self) -> str:
         gpus = tf.config.get_visible_devices("GPU")
@@ -146,35 +148,74 @@ class TensorFlow(Backend):
     ) -> Callable[..., Tensor]:
         return tf.function(function, autograph=False)
 
-    def run(self, job: Job, gradients: list[Tensor], table: Table) -> dict[str, Tensor]:
-        work = job.work
-        if not (work.suits_kernel and _runs_here_on_one_cpu()):
-            return super().run(job, gradients, table)
-        if "schedule" not in work.cache:
-            threads = tf.config.threading.get_intra_op_parallelism_threads() or support.cores()
-            work.cache["schedule"] = work.schedule(table.settings.shape[1], threads)
-        shared = [table.shared[name] for name in work.shared]
-        results = importlib.import_module("keras_optim.backends.tensorflow.op").launch(
-            tf.constant(work.cache["schedule"]),
-            table.settings,
-            tf.stack(shared) if shared else table.settings,
-            [_raw(variable).handle for name in work.writes for variable in job.columns[name]],
-            [
-                tensor
-                for name in work.tensors[len(work.writes) :]
-                for tensor in (gradients if name == GRADIENT else map(self.read, job.columns[name]))
-            ],
-        )
-        shape = (len(work.results), len(work.sizes))
-        lines = tf.unstack(tf.reshape(results, shape)) if work.results else ()
-        return dict(zip(work.results, lines, strict=True))
+    def way(self, job: Job) -> Way:
+        plain = "TensorFlow's operations"
+        if not job.lowered.is_fused:
+            return Way(plain, "`fused=False` is set")
+        devices = [device.device_type for device in tf.config.list_logical_devices()]
+        is_cpu = set(devices) == {"CPU"}
+        if in_xla():
+            return Way("XLA's kernels", "XLA can't call a CPU kernel" if is_cpu else None)
+        if not is_cpu:
+            return Way(plain, "only XLA fuses them on an accelerator: set `jit_compile=True`")
+        if len(devices) > 1 or tf.distribute.has_strategy() or in_save_context():
+            return Way(plain, "a CPU kernel can't be saved in a model, or sent to other devices")
+        return cpu_kernels.way(cpu_kernels.why_not(job.lowered, _HOOK), plain)
 
-    def fuse(self, work: Work) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
-        body = super().fuse(work)
-        if not (work.is_fused and in_xla()):
+    def run(self, job: Job, gradients: Sequence[Any], table: Table) -> dict[str, Tensor]:
+        lowered, way = job.lowered, self.way(job)
+        job.cache["latest way"] = way
+        if way.name != cpu_kernels.NAME:
+            stages = lowered.stages if lowered.is_fused and in_xla() else [lowered.whole]
+            return self.run_stages(job, gradients, table, stages)
+        launch = functools.partial(self._launch, job, gradients, table)
+        return self.run_stages(job, gradients, table, lowered.stages, launch)
+
+    def _launch(
+        self,
+        job: Job,
+        gradients: Sequence[Any],
+        table: Table,
+        stage: Stage,
+        temporaries: dict[str, Tensor],
+    ) -> dict[str, Tensor]:
+        lowered, count = job.lowered, len(job.weights)
+        if stage not in job.cache:
+            threads = tf.config.threading.get_intra_op_parallelism_threads() or platform.cores()
+            job.cache[stage] = cpu_kernels.schedule(
+                lowered, stage, table.settings.shape[1], threads
+            )
+        handles, tensors, made = [], [], []
+        for operand in stage.plan.operands:
+            if operand.sharing != Sharing.OWN:
+                if operand.is_written:
+                    made.append(operand)
+                else:
+                    tensors.append((table.shared | temporaries)[operand.source])
+            elif operand.is_written:
+                handles += [_raw(variable).handle for variable in job.variables[operand.name]]
+            elif operand.name == GRADIENT:
+                tensors += [gradients[position] for position in job.positions]
+            else:
+                tensors += map(self.read, job.variables[operand.name])
+        *flat, sums = importlib.import_module(_HOOK).launch(
+            job.cache[stage], table.settings, handles, tensors, [each.dtype for each in made]
+        )
+        outputs = {
+            each.name: tf.reshape(values, (count, *stage.graph.outputs[each.name].shape))
+            for each, values in zip(made, flat, strict=True)
+        }
+        rows = tf.unstack(tf.reshape(sums, (len(stage.results), count))) if stage.results else ()
+        return outputs | dict(zip(stage.results, rows, strict=True))
+
+    def compiled_body(
+        self, lowered: Lowered, stage: Stage, arrays: Arrays
+    ) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
+        body = super().compiled_body(lowered, stage, arrays)
+        if not (lowered.is_fused and in_xla()):
             return body
         # Traced once for each shape instead of each weight.
-        return work.cache.setdefault("body", tf.function(body, autograph=False))
+        return stage.cache.setdefault("function", tf.function(body, autograph=False))
 
 
 BACKEND = TensorFlow()

@@ -1,29 +1,31 @@
 """An op that launches a kernel, registered through TensorFlow's C interface for plug-ins."""
 
 import ctypes
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
 from tensorflow.python.framework import op_def_library
 
 from keras_optim.backends.base import Tensor
-from keras_optim.kernels.launcher import FIELDS, RESULTS, SCALAR_BYTES, TENSORS, WEIGHTS, WRITES
-from keras_optim.kernels.native import c_function, call, provide, set_word, symbol, word
+from keras_optim.kernels.check import KernelError
+from keras_optim.kernels.cpu import kernel, launcher, platform
+from keras_optim.kernels.cpu.native import c_function, call, provide, set_word, symbol, word
 
 _NAME = "KerasOptimStep"
-_INPUTS = ("schedule: int64", "settings: T", "shared: T", "variables: N * resource", "tensors: R")
-_ATTRIBUTES = ("T: {float, double}", "N: int >= 0", "R: list(type) >= 0")
-_FIRST_TENSOR = 3
-_FLOAT, _DOUBLE, _INVALID_ARGUMENT, _NOT_FOUND = 1, 2, 3, 5
+_INPUTS = ("schedule: int64", "settings: T", "variables: N * resource", "tensors: R")
+_ATTRIBUTES = ("T: {float, double}", "N: int >= 0", "R: list(type) >= 0", "M: list(type) >= 1")
+_FIRST_BUFFER = 2
+_INVALID_ARGUMENT, _NOT_FOUND = 3, 5
 
-_library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))
+_library = platform.tensorflow_library(tf.sysconfig.get_lib())
 for _name in (
     *("TF_NewStatus", "TF_DeleteStatus", "TF_GetCode", "TF_SetStatus", "TF_NumInputs"),
     *("TF_GetInput", "TF_GetInputTensorFromVariable", "TF_AllocateOutput", "TF_DeleteTensor"),
-    *("TF_TensorData", "TF_TensorByteSize", "TF_OpKernelContext_Failure"),
+    *("TF_TensorData", "TF_TensorByteSize", "TF_OpKernelContext_Failure", "TF_NumOutputs"),
+    *("TF_ExpectedOutputDataType", "TF_DataTypeSize"),
 ):
     provide(_name, getattr(_library, _name))
 _MISFIT = ctypes.create_string_buffer(b"A tensor of this step does not have its weight's size.")
@@ -46,53 +48,53 @@ provide("copy_variable", _copy.address)
 
 @c_function(2)
 def _compute(_kernel: int, context: int) -> int:
-    count = call(symbol("TF_NumInputs"), (context,)) & 0xFFFFFFFF
+    """The outputs are the kernel's temporaries, flat, and last its sums."""
+    inputs = call(symbol("TF_NumInputs"), (context,)) & 0xFFFFFFFF
+    count = inputs + (call(symbol("TF_NumOutputs"), (context,)) & 0xFFFFFFFF)
     status = call(symbol("TF_NewStatus"), (0,))
-    tensors = call(symbol("calloc"), (2 * count + 2, 8))
-    addresses, output_size = tensors + 8 * (count + 1), tensors + 8 * (2 * count + 1)
-    schedule = variables = lengths = code = 0
-    for place in range(count):
-        index, holder = place - _FIRST_TENSOR, tensors + 8 * place
-        if 0 <= index < variables:
-            arguments = (context, place, 0, 0, 0, symbol("copy_variable"), holder, status)
-            call(symbol("TF_GetInputTensorFromVariable"), arguments)
+    tensors = call(symbol("calloc"), (2 * count + 1, 8))
+    addresses, output_shape = tensors + 8 * count, tensors + 16 * count
+    schedule = variables = buffer_bytes = code = 0
+    for index in range(count):
+        buffer, holder = index - _FIRST_BUFFER, tensors + 8 * index
+        if index >= inputs:
+            dtype = (
+                call(symbol("TF_ExpectedOutputDataType"), (context, index - inputs)) & 0xFFFFFFFF
+            )
+            size = word(buffer_bytes, buffer)
+            set_word(output_shape, 0, size // call(symbol("TF_DataTypeSize"), (dtype,)))
+            arguments = (context, index - inputs, dtype, output_shape, 1, size, status)
+            set_word(holder, 0, call(symbol("TF_AllocateOutput"), arguments))
+        elif 0 <= buffer < variables:
+            given = (context, index, 0, 0, 0, symbol("copy_variable"), holder, status)
+            call(symbol("TF_GetInputTensorFromVariable"), given)
         else:
-            call(symbol("TF_GetInput"), (context, place, holder, status))
+            call(symbol("TF_GetInput"), (context, index, holder, status))
         code = call(symbol("TF_GetCode"), (status,)) & 0xFFFFFFFF
         if code:
             break
-        set_word(addresses, place, call(symbol("TF_TensorData"), (word(holder, 0),)))
-        if place == 0:
+        set_word(addresses, index, call(symbol("TF_TensorData"), (word(holder, 0),)))
+        if index == 0:
             schedule = word(addresses, 0)
-            variables = word(schedule, WRITES) * word(schedule, WEIGHTS)
-            lengths = schedule + 8 * (
-                FIELDS + word(schedule, TENSORS) + 3 * word(schedule, WEIGHTS)
-            )
+            variables = word(schedule, launcher.VARIABLES)
+            records = launcher.OPERAND_FIELDS * word(schedule, launcher.OPERANDS)
+            weights = word(schedule, launcher.WEIGHTS)
+            buffer_bytes = schedule + 8 * (launcher.FIELDS + records + 3 * weights)
         size = call(symbol("TF_TensorByteSize"), (word(holder, 0),))
-        if index >= 0 and size != word(lengths, index):
+        if buffer >= 0 and size != word(buffer_bytes, buffer):
             code = _INVALID_ARGUMENT
             call(symbol("TF_SetStatus"), (status, code, symbol("misfit")))
             break
 
     if not code:
-        size, width = (
-            word(schedule, RESULTS) * word(schedule, WEIGHTS),
-            word(schedule, SCALAR_BYTES),
-        )
-        set_word(output_size, 0, size)
-        layout = (_DOUBLE if width == 8 else _FLOAT, output_size, 1, size * width)
-        set_word(tensors, count, call(symbol("TF_AllocateOutput"), (context, 0, *layout, status)))
-        code = call(symbol("TF_GetCode"), (status,)) & 0xFFFFFFFF
-    if not code:
-        results = call(symbol("TF_TensorData"), (word(tensors, count),))
-        scalars = (word(addresses, 1), word(addresses, 2))
-        if call(symbol("launch"), (schedule, addresses + 8 * _FIRST_TENSOR, *scalars, results)):
+        buffers, results = addresses + 8 * _FIRST_BUFFER, word(addresses, count - 1)
+        if call(symbol("launch"), (schedule, buffers, word(addresses, 1), results)):
             code = _NOT_FOUND
             call(symbol("TF_SetStatus"), (status, code, symbol("unknown_kernel")))
     if code:
         call(symbol("TF_OpKernelContext_Failure"), (context, status))
-    for place in range(count + 1):
-        call(symbol("TF_DeleteTensor"), (word(tensors, place),))
+    for index in range(count):
+        call(symbol("TF_DeleteTensor"), (word(tensors, index),))
     call(symbol("TF_DeleteStatus"), (status,))
     call(symbol("free"), (tensors,))
     return 0
@@ -111,13 +113,13 @@ def _register() -> None:
         _c("TF_OpDefinitionBuilderAddInput", definition, text)
     for text in _ATTRIBUTES:
         _c("TF_OpDefinitionBuilderAddAttr", definition, text)
-    _c("TF_OpDefinitionBuilderAddOutput", definition, "results: T")
+    _c("TF_OpDefinitionBuilderAddOutput", definition, "outputs: M")
     _c("TF_OpDefinitionBuilderSetIsStateful", definition, True)
     unknown_shape = _library.TF_ShapeInferenceContextSetUnknownShape
     _c("TF_OpDefinitionBuilderSetShapeInferenceFunction", definition, unknown_shape)
     _c("TF_RegisterOpDefinition", definition, status)
-    kernel = _c("TF_NewKernelBuilder", _NAME, "CPU", None, ctypes.c_void_p(_compute.address), None)
-    _c("TF_RegisterKernelBuilder", _NAME, kernel, status)
+    builder = _c("TF_NewKernelBuilder", _NAME, "CPU", None, ctypes.c_void_p(_compute.address), None)
+    _c("TF_RegisterKernelBuilder", _NAME, builder, status)
     _c("TF_DeleteStatus", status)
 
 
@@ -125,17 +127,37 @@ _register()
 
 
 def launch(
-    schedule: Tensor,
+    schedule: np.ndarray,
     settings: Tensor,
-    shared: Tensor,
     variables: list[Tensor],
     tensors: list[Tensor],
-) -> Tensor:
+    output_dtypes: list[str],
+) -> list[Tensor]:
     """`variables` are the handles of those that are written, and `tensors` are only read."""
+    made = [*map(tf.as_dtype, output_dtypes), settings.dtype]
+    inputs = {"schedule": tf.constant(schedule), "settings": settings}
     if not tf.executing_eagerly():
-        inputs = {"schedule": schedule, "settings": settings, "shared": shared}
-        return op_def_library.apply_op(_NAME, **inputs, variables=variables, tensors=tensors)
-    dtypes = [tensor.dtype.as_datatype_enum for tensor in tensors]
-    attributes = ("T", settings.dtype.as_datatype_enum, "N", len(variables), "R", dtypes)
-    operands = [schedule, settings, shared, *variables, *tensors]
-    return execute.execute(_NAME.encode(), 1, operands, attributes, eager_context.context())[0]
+        return op_def_library.apply_op(
+            _NAME, **inputs, variables=variables, tensors=tensors, M=made
+        )
+    attributes = (
+        *("T", settings.dtype.as_datatype_enum, "N", len(variables)),
+        *("R", [each.dtype.as_datatype_enum for each in tensors]),
+        *("M", [each.as_datatype_enum for each in made]),
+    )
+    operands = [*inputs.values(), *variables, *tensors]
+    return execute.execute(_NAME.encode(), len(made), operands, attributes, eager_context.context())
+
+
+def check() -> None:
+    """Raise unless TensorFlow runs the op as it expects to be run."""
+    settings, start, schedule = kernel.trial_launch()
+    with eager_context.eager_mode():
+        weight = tf.raw_ops.VarHandleOp(
+            dtype=tf.float32, shape=start.shape, shared_name=eager_context.anonymous_name()
+        )
+        tf.raw_ops.AssignVariableOp(resource=weight, value=start)
+        launch(schedule, tf.constant(settings), [weight], [], [])
+        end = tf.raw_ops.ReadVariableOp(resource=weight, dtype=tf.float32)
+        if not np.array_equal(end, start * settings.item()):
+            raise KernelError("this TensorFlow calls a kernel in another way than expected")

@@ -1,12 +1,14 @@
 """A graph's operations in PyTorch."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from keras_optim.backends.arrays import Arrays, Tensor
+from keras_optim.lowering.arrays import Arrays, Tensor
 
 _RENAMED = {
     "equal": "eq",
@@ -15,26 +17,37 @@ _RENAMED = {
     "left_shift": "bitwise_left_shift",
     "right_shift": "bitwise_right_shift",
 }
+#: Devices without `eigh` and `qr`. Their matrices are factorised on the CPU.
+_WITHOUT_FACTORISATIONS = ("mps",)
 
 
 class TorchArrays(Arrays):
-    """Constants and settings are made on the CPU. Without axes, they mix with any device."""
+    """Everything is made on one device, since many operations refuse a mix."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch)
+        self.device = device
 
     def apply(self, function: str, *operands: Tensor) -> Tensor:
-        if function in ("reshape", "broadcast_to", "stack", "transpose"):
-            return getattr(torch, _RENAMED.get(function, function))(*operands)
-        return getattr(torch, _RENAMED.get(function, function))(*self._together(operands))
+        return getattr(torch, _RENAMED.get(function, function))(*operands)
 
-    def _together(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        elsewhere = [each for each in operands if not each.is_cpu]
-        return [self.beside(each, elsewhere[0]) for each in operands] if elsewhere else operands
-
-    def beside(self, x: Tensor, like: Tensor) -> Tensor:
-        is_fine = x.device == like.device or (x.is_cpu and x.ndim == 0)
-        return x if is_fine else x.to(like.device, non_blocking=x.is_cpu)
+    def from_host(self, x: Tensor, float_dtype: str | None = None) -> Tensor:
+        if not torch.is_tensor(x):
+            with np.errstate(over="ignore"):
+                x = torch.from_numpy(x.astype(float_dtype if x.dtype == np.float64 else x.dtype))
+        # Only CUDA is known to have read the host's memory by the time that the call returns.
+        return x.to(self.device, non_blocking=x.is_cpu and self.device.type == "cuda")
 
     def constant(self, value: Any, dtype: str) -> Tensor:
-        return torch.as_tensor(value, dtype=getattr(torch, dtype), device="cpu")
+        if isinstance(value, int | float):
+            # `full` refuses a number that would round to infinity.
+            is_huge = (
+                dtype in ("float32", "float16")
+                and abs(value) > torch.finfo(getattr(torch, dtype)).max
+            )
+            value = value * math.inf if is_huge else value
+            return torch.full((), value, dtype=getattr(torch, dtype), device=self.device)
+        return self.from_host(torch.as_tensor(value, dtype=getattr(torch, dtype), device="cpu"))
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype)) if torch.is_tensor(x) else self.constant(x, dtype)
@@ -49,45 +62,54 @@ class TorchArrays(Arrays):
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
-    def average(
-        self, old: Tensor, new: Tensor, complement: Tensor, keep: Tensor, drop: Tensor
-    ) -> Tensor:
-        old, new, complement = self._together((old, new, complement))
-        return torch.lerp(old, new.to(old.device), complement.to(old.device))
-
     def total(self, vector: Tensor) -> Tensor:
         return vector.sum()
-
-    def fill(self, like: Tensor, value: Tensor) -> Tensor:
-        return self.apply("add", torch.zeros_like(like, dtype=value.dtype), value)
 
     def sum(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
         return x.sum(axes, keepdims) if axes else x
 
-    def dtype_of(self, x: Tensor) -> str:
-        return str(x.dtype).removeprefix("torch.")
+    def squares(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
+        # A norm stores no squares. On a CPU it is slow across rows, and inexact for long ones.
+        if axes and not x.is_cpu:
+            return torch.linalg.vector_norm(x, 2, axes, keepdims).square()
+        return super().squares(x, axes, keepdims)
 
     def max(self, x: Tensor) -> Tensor:
         return x.amax(-1)
 
-    def count_to(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        return torch.arange(math.prod(shape), dtype=torch.int32, device=like.device).reshape(shape)
+    def count_to(self, shape: Sequence[int]) -> Tensor:
+        return torch.arange(math.prod(shape), dtype=torch.int32, device=self.device).reshape(shape)
 
     def unstack(self, x: Tensor) -> list[Tensor]:
         return list(x.unbind())
 
-    def pick(self, x: Tensor, places: Sequence[int]) -> Tensor:
-        return x[..., list(places)]
+    def pick(self, x: Tensor, positions: Sequence[int]) -> Tensor:
+        return x[..., list(positions)]
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return (_compiled_product if torch.compiler.is_compiling() else _product)(a, b, None, 1, 0)
+
+    def matmul_add(self, a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float) -> Tensor:
+        return (_compiled_product if torch.compiler.is_compiling() else _product)(
+            a, b, c, alpha, beta
+        )
 
     def eigh(self, x: Tensor) -> Tensor:
         # After a divergence, the other backends give NaN here, where PyTorch would raise.
-        return torch.linalg.eigh(x.nan_to_num(0.0, 0.0, 0.0))[1].flip(-1)
+        x = self._for_factorisation(x).nan_to_num(0.0, 0.0, 0.0)
+        return self.from_host(torch.linalg.eigh(x)[1].flip(-1))
+
+    def qr(self, x: Tensor) -> Tensor:
+        return self.from_host(torch.linalg.qr(self._for_factorisation(x))[0])
+
+    def _for_factorisation(self, x: Tensor) -> Tensor:
+        return x.cpu() if self.device.type in _WITHOUT_FACTORISATIONS else x
 
     def argsort(self, x: Tensor) -> Tensor:
-        return x.argsort(stable=True)
+        return x.argsort(stable=True).int()
 
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x.take_along_dim(positions, -1)
+        return x.take_along_dim(positions.long(), -1)
 
     def choose(
         self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]
@@ -100,3 +122,32 @@ class TorchArrays(Arrays):
             return lambda: [each.clone(memory_format=torch.contiguous_format) for each in branch()]
 
         return torch.cond(condition, copies(if_true), copies(if_false))
+
+
+@contextlib.contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """A script may have allowed TF32, bfloat16 or autocast for its model's products."""
+    flags = torch.backends.mkldnn.matmul if device.type == "cpu" else torch.backends.cuda.matmul
+    with contextlib.ExitStack() as stack:
+        if (before := flags.fp32_precision) not in ("none", "ieee"):
+            flags.fp32_precision = "ieee"
+            stack.callback(setattr, flags, "fp32_precision", before)
+        if torch._C._is_any_autocast_enabled():
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def _product(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None, alpha: float, beta: float
+) -> torch.Tensor:
+    with _full_precision(a.device):
+        if c is None:
+            return a @ b
+        if a.ndim == 3 and len(a) == len(b):
+            return torch.baddbmm(c, a, b, alpha=alpha, beta=beta)
+        return (a @ b).mul_(alpha).add_(c, alpha=beta)
+
+
+# Opaque to `torch.compile`, which would otherwise follow the script's flags.
+_compiled_product = torch.library.custom_op("keras_optim::product", _product, mutates_args=())
+_compiled_product.register_fake(_product)

@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,21 +7,17 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from keras_optim.backends.arrays import NUMPY, Arrays
 from keras_optim.backends.base import Backend, Rows, Tensor, Variable, path_of
-from keras_optim.backends.job import Job, Table, Work
-from keras_optim.backends.torch import eager
+from keras_optim.backends.job import Job, JobList, Table, Way
+from keras_optim.backends.torch import foreach, memory
 from keras_optim.backends.torch.arrays import TorchArrays
-from keras_optim.backends.torch.memory import Checked, Gradients, Memory
+from keras_optim.backends.torch.launcher import BoundJob, Launcher, StepGradients
+from keras_optim.lowering.arrays import NUMPY, Arrays
+from keras_optim.lowering.lowered import Lowered, Stage
 
 
 def _may_mutate() -> bool:
     return not (torch.compiler.is_compiling() or in_stateless_scope())
-
-
-def _is_plain(tensors: Iterable[Any]) -> bool:
-    """False for sharded and fake tensors, which are not memory."""
-    return set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}
 
 
 def _view_of(variable: Variable) -> np.ndarray:
@@ -35,11 +30,14 @@ def _view_of(variable: Variable) -> np.ndarray:
 
 
 class Torch(Backend):
-    arrays = TorchArrays(torch)
+    arrays = TorchArrays(torch.device("cpu"))
 
     @property
     def host(self) -> Arrays:
         return self.arrays if torch.compiler.is_compiling() else NUMPY
+
+    def arrays_beside(self, like: Tensor) -> Arrays:
+        return TorchArrays(like.device)
 
     def read(self, variable: Variable) -> Tensor:
         # `value` and `assign` would go through Keras' default device.
@@ -53,6 +51,12 @@ class Torch(Backend):
         else:
             _view_of(variable)[...] = value
 
+    def write_all(self, variables: list[Variable], values: list[Tensor]) -> None:
+        if _may_mutate():
+            torch._foreach_copy_([variable._value for variable in variables], values)
+        else:
+            super().write_all(variables, values)
+
     def read_for_host(self, variable: Variable) -> Tensor:
         if torch.compiler.is_compiling():
             return self.read(variable)
@@ -65,7 +69,7 @@ class Torch(Backend):
             variable.assign(value)
 
     def view(self, tensor: Tensor) -> np.ndarray:
-        if not _is_plain([tensor]):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return np.asarray(keras.ops.convert_to_numpy(tensor))
         if tensor.dtype == torch.bfloat16:
             return tensor.view(torch.int16).numpy(force=True).view("bfloat16")
@@ -86,6 +90,9 @@ class Torch(Backend):
     def device_of(self, weight: Variable) -> str:
         return str(weight._value.device)
 
+    def is_on_accelerator(self, weight: Variable) -> bool:
+        return not weight._value.is_cpu
+
     def device_name(self) -> str:
         device = keras.ops.zeros(()).device
         return str(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
@@ -100,11 +107,11 @@ class Torch(Backend):
         if known is not None and (checked := known.checked(gradients)):
             return checked, forms
         gradients, forms = super().standardize(gradients, weights, cache)
-        dense = [index for index, each in enumerate(gradients) if _is_plain([each])]
+        dense = [index for index, each in enumerate(gradients) if memory.is_ordinary(each)]
         values = [weight._value for weight in weights]
-        if dense and _is_plain(values):
+        if dense and all(map(memory.is_ordinary, values)):
             packed = [gradients[index].contiguous() for index in dense]
-            known = Gradients(packed, values)
+            known = memory.GradientGuard(packed, values)
             for index, each in zip(dense, known.separated(packed), strict=True):
                 gradients[index] = each
             if len(dense) == len(gradients):
@@ -167,39 +174,52 @@ class Torch(Backend):
             self.write(variable, value)
         if_true()
         for (variable, _), value in zip(before, otherwise, strict=True):
-            self.write(variable, torch.where(condition, self.read(variable), value))
+            is_true = self.arrays_beside(value).from_host(condition)
+            self.write(variable, torch.where(is_true, self.read(variable), value))
 
     def compile_reader(
         self, function: Callable[..., Tensor], variables: Sequence[Variable]
     ) -> Callable[..., Tensor]:
         return torch.no_grad()(function)
 
-    def prepare(self, work: Work, table: Table) -> dict[str, Tensor]:
+    def prepare(self, lowered: Lowered, stage: Stage, table: Table) -> dict[str, Tensor]:
         if torch.compiler.is_compiling():
-            return super().prepare(work, table)
+            return super().prepare(lowered, stage, table)
         with np.errstate(all="ignore"):
-            return super().prepare(work, Table(table.settings.astype("float64"), table.shared))
+            precise = Table(table.settings.astype("float64"), table.shared)
+            return super().prepare(lowered, stage, precise)
 
-    def from_host(self, vector: Tensor, dtype: str) -> Tensor:
-        if torch.is_tensor(vector):
-            return vector
-        with np.errstate(over="ignore"):
-            return torch.from_numpy(vector.astype(bool if vector.dtype == bool else dtype))
+    def way(self, job: Job) -> Way:
+        return BoundJob(job).way
 
-    def run(self, job: Job, gradients: list[Tensor], table: Table) -> dict[str, Tensor]:
-        work = job.work
-        if not (_may_mutate() and work.is_flat and work.is_fused):
+    def begin(self, jobs: JobList, gradients: Sequence[Any], table: Table) -> Sequence[Any]:
+        if not (_may_mutate() and jobs):
+            return gradients
+        if "launcher" not in jobs.cache:
+            jobs.cache["launcher"] = Launcher(jobs)
+        return jobs.cache["launcher"].begin(gradients, table)
+
+    def run(self, job: Job, gradients: Sequence[Any], table: Table) -> dict[str, Tensor]:
+        if not _may_mutate():
             return super().run(job, gradients, table)
-        if "memory" not in job.cache:
-            tensors = map(self.read, itertools.chain(job.weights, *job.columns.values()))
-            job.cache["memory"] = Memory(job) if _is_plain(tensors) else None
-        memory = job.cache["memory"]
-        if memory is None or not (isinstance(gradients, Checked) or _is_plain(gradients)):
+        step: Any = gradients
+        if not (isinstance(step, StepGradients) and job in step.bound):
+            step = self.begin(job.cache.setdefault("alone", JobList([job])), gradients, table)
+        lowered, bound = job.lowered, step.bound[job]
+        if not bound.is_batchable or (step.unusable and step.unusable.intersection(job.positions)):
             return super().run(job, gradients, table)
-        memory.refresh()
-        if work.suits_kernel and memory.is_cpu and memory.is_packed:
-            return memory.launch(gradients, table)
-        return eager.run(work, memory, gradients, self.prepare(work, table), table.shared)
+        if bound.launches and lowered.is_flat:
+            return bound.launches[lowered.whole](step, table, {})
+        if bound.launches:
+            return self.run_stages(
+                job, step, table, lowered.stages, lambda x, y: bound.launches[x](step, table, y)
+            )
+        if not lowered.is_flat:
+            return super().run(job, gradients, table)
+        stage, arrays = lowered.whole, TorchArrays(bound.device)
+        tensors = self.read_inputs(job, stage, gradients)
+        shared = {name: arrays.from_host(table.shared[name]) for name in stage.shared}
+        return foreach.run(lowered, arrays, tensors, self.prepare(lowered, stage, table), shared)
 
 
 BACKEND = Torch()

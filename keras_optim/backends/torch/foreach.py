@@ -1,19 +1,24 @@
-"""A flat graph in PyTorch's `_foreach` calls, each of which serves all weights of a job."""
+"""A flat graph in PyTorch's `_foreach` calls, each of which serves all weights of a job.
+
+This is the portable way for eager steps, as on Apple's GPUs or without Triton.
+"""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from keras_optim.backends.base import Columns, Tensor
-from keras_optim.backends.program import Call, Program, execute
+from keras_optim.backends.base import Tensor, TensorLists
 from keras_optim.backends.torch.arrays import TorchArrays
+from keras_optim.lowering.lowered import Lowered
+from keras_optim.lowering.program import Call, Program
 from keras_optim.rules.graph import Graph, in_order, substitute
 from keras_optim.rules.node import Node
 
-_ARRAYS = TorchArrays(torch)
+#: The elements that `_foreach` calls work on at a time, which bounds their scratch memory.
+_PORTION = 1 << 26
 _NAMES = {
     "add": "add",
     "subtract": "sub",
@@ -23,7 +28,6 @@ _NAMES = {
     **{name: name for name in ("abs", "exp", "expm1", "floor", "log", "sign", "sqrt", "tanh")},
     "maximum": "maximum",
     "minimum": "minimum",
-    "average": "lerp",
 }
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 
@@ -33,16 +37,63 @@ class Tensors(list[Tensor]):
 
     #: Whether nothing but this run refers to them.
     is_scratch = False
-    #: Their norms in double precision, once those have been taken.
-    norms: Tensor | None = None
 
 
-def on_host(prepared: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def run(
+    lowered: Lowered,
+    arrays: TorchArrays,
+    tensors: TensorLists,
+    prepared: dict[str, np.ndarray],
+    shared: dict[str, Tensor],
+) -> dict[str, Tensor]:
+    """Update the tensors in place, and return each result as a vector over the weights."""
+    stage = lowered.whole
+    results: TensorLists = {name: [] for name in stage.results}
+    for part in _portions(lowered.sizes):
+        own = {name: each[part] for name, each in tensors.items()}
+        settings = _as_numbers({name: vector[part] for name, vector in prepared.items()})
+        known = {
+            name: bool(value) for name, value in settings.items() if value is True or value == 0
+        }
+        key = ("foreach", *known.items())
+        if key not in stage.cache:
+            stage.cache[key] = _Foreach(
+                _simplified(stage.prepared_graph, known), stage.layout.dtype
+            )
+        outputs = stage.cache[key].run(arrays, own, settings | shared)
+        for name, value in outputs.items():
+            if name in results:
+                results[name].append(value)
+            else:
+                _write(own[name], value)
+    return {name: torch.cat(parts) for name, parts in results.items()}
+
+
+def _portions(sizes: Sequence[int]) -> Iterator[slice]:
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total and total + size > _PORTION:
+            yield slice(start, index)
+            start, total = index, 0
+        total += size
+    yield slice(start, len(sizes))
+
+
+def _write(targets: list[Tensor], values: Any) -> None:
+    if not isinstance(values, list):
+        torch._foreach_zero_(targets)
+        if values:
+            torch._foreach_add_(targets, values)
+    elif values[0] is not targets[0]:
+        torch._foreach_copy_(targets, values)
+
+
+def _as_numbers(prepared: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Each setting as one number if all weights agree on it, and else as a list."""
     return {n: v[0].item() if (v == v[0]).all() else v.tolist() for n, v in prepared.items()}
 
 
-def simplified(graph: Graph, known: Mapping[str, bool]) -> Graph:
+def _simplified(graph: Graph, known: Mapping[str, bool]) -> Graph:
     """Without what settings make idle. `known` says of some whether they are true or zero."""
 
     def truth(node: Node) -> bool | None:
@@ -55,8 +106,8 @@ def simplified(graph: Graph, known: Mapping[str, bool]) -> Graph:
             return next(each for each in node.operands if truth(each) is False)
         if node.op == "where" and truth(first) is not None:
             chosen = others[0 if truth(first) else 1]
-            return chosen if chosen.traits() == node.traits() else None
-        is_sum = node.op in ("add", "subtract") and first.traits() == node.traits()
+            return chosen if chosen.type == node.type else None
+        is_sum = node.op in ("add", "subtract") and first.type == node.type
         is_idle = is_sum and others[0].op == "multiply" and False in map(truth, others[0].operands)
         return first if is_idle else None
 
@@ -71,7 +122,7 @@ def simplified(graph: Graph, known: Mapping[str, bool]) -> Graph:
         outputs = substitute(outputs, dict([pair]))
 
 
-class Foreach:
+class _Foreach:
     """Computes in a variable's own memory wherever its old value is not needed any more."""
 
     def __init__(self, graph: Graph, number_dtype: str) -> None:
@@ -80,137 +131,123 @@ class Foreach:
         for name in graph.writes:
             self._in_place |= self._chain(self._program.outputs[name], name) or {}
 
-    def _chain(self, place: int, name: str) -> dict[int, int] | None:
-        """The calls that turn a variable into the value at `place`, with the operand of each."""
-        call = self._program.calls[place]
-        if call.op == "input":
-            return {} if call.detail == name else None
-        candidates = call.operands[: 2 if call.op in _COMMUTATIVE else 1]
-        for operand in candidates if call.op in _NAMES else ():
-            if operand in call.spent and (earlier := self._chain(operand, name)) is not None:
-                return earlier | {place: operand}
+    def _chain(self, position: int, name: str) -> dict[int, int] | None:
+        """The calls that turn a variable into the value at `position`, with the operand of each."""
+        call = self._program.calls[position]
+        op = call.instruction.op
+        if op == "input":
+            return {} if call.instruction.detail == name else None
+        for operand in call.operands[: 2 if op in _COMMUTATIVE else 1] if op in _NAMES else ():
+            if operand in call.last_uses and (earlier := self._chain(operand, name)) is not None:
+                return earlier | {position: operand}
         return None
 
-    def run(self, columns: Columns, scalars: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, arrays: TorchArrays, tensors: TensorLists, scalars: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """Outputs that are not in their variables yet are for the caller to copy."""
-        inputs = {**scalars, **{name: Tensors(column) for name, column in columns.items()}}
+        inputs = {**scalars, **{name: Tensors(each) for name, each in tensors.items()}}
         values: list[Any] = []
-        for place, call in enumerate(self._program.calls):
+        for position, call in enumerate(self._program.calls):
+            op, detail, dtype = call.instruction[:3]
             operands = [values[each] for each in call.operands]
-            if call.op in ("input", "constant"):
-                value = inputs[call.detail] if call.op == "input" else _number(call)
-            elif call.op in ("sum", "squares"):
-                value = _sums(call, operands[0])
+            if op == "input":
+                value = inputs[detail]
+            elif op == "constant":
+                value = _python_type(dtype)(detail)
+            elif op == "size":
+                value = [each.numel() for each in operands[0]]
+            elif op in ("sum", "squares"):
+                value = arrays.cast(_sums(arrays, call, operands[0]), dtype)
             elif call.is_scalar:
-                value = execute(_ARRAYS, call, [_as_tensor(each, call) for each in operands])
-            elif call.op == "lift":
-                value = _lifted(operands[0], call)
-            elif call.op == "fill" and _is_number(operands[1]):
+                value = _apply(
+                    arrays, call, [self._as_tensor(arrays, call, *x) for x in enumerate(operands)]
+                )
+            elif op == "lift":
+                value = _lifted(arrays, operands[0], dtype)
+            elif op == "fill" and isinstance(operands[1], int | float):
                 value = operands[1]
             else:
-                value = self._on_tensors(place, call, operands)
+                value = self._on_tensors(arrays, position, operands)
             values.append(value)
-            for spent in call.spent:
-                values[spent] = None
-        return {name: values[place] for name, place in self._program.outputs.items()}
+            for finished in call.last_uses:
+                values[finished] = None
+        return {name: values[position] for name, position in self._program.outputs.items()}
 
-    def _on_tensors(self, place: int, call: Call, operands: list[Any]) -> Tensors:
-        order = list(range(len(operands)))
+    def _as_tensor(self, arrays: TorchArrays, call: Call, index: int, value: Any) -> Tensor:
+        if torch.is_tensor(value):
+            return value
+        return arrays.constant(value, self._program.calls[call.operands[index]].instruction.dtype)
+
+    def _on_tensors(self, arrays: TorchArrays, position: int, operands: list[Any]) -> Any:
+        call = self._program.calls[position]
+        op, order = call.instruction.op, list(range(len(operands)))
         reusable = [
             index
-            for index in order[: 2 if call.op in _COMMUTATIVE else 1]
-            if call.operands[index] == self._in_place.get(place)
+            for index in order[: 2 if op in _COMMUTATIVE else 1]
+            if call.operands[index] == self._in_place.get(position)
             or (
-                place not in self._in_place
-                and call.operands[index] in call.spent
+                position not in self._in_place
+                and call.operands[index] in call.last_uses
                 and getattr(operands[index], "is_scratch", False)
             )
         ]
-        if call.op in _COMMUTATIVE and (reusable == [1] or not isinstance(operands[0], Tensors)):
+        if op in _COMMUTATIVE and (reusable == [1] or not isinstance(operands[0], Tensors)):
             order.reverse()
-        first, *others = (operands[index] for index in order[:3])
-        if call.op == "bitcast":  # Else a view, of what a later call may overwrite.
-            return Tensors(each.clone() for each in _one_by_one(call, operands))
-        if call.op not in _NAMES or not _suits_foreach(call.op, first, others):
-            return _one_by_one(call, operands)
-        name = f"_foreach_{_NAMES[call.op]}{'_' * bool(reusable)}"
-        # Unless it is named, `add` takes the overload that reads its scalar from the device.
+        first, *others = (operands[index] for index in order)
+        # PyTorch has no `_foreach` form for some mixtures of tensors and scalars.
         is_on_device = any(map(torch.is_tensor, others))
+        has_form = op in ("add", "multiply", "divide") or (op in _NAMES and not is_on_device)
+        if not (has_form and isinstance(first, Tensors)):
+            return self._one_by_one(arrays, call, operands)
+        name = f"_foreach_{_NAMES[op]}{'_' * bool(reusable)}"
+        # Unless it is named, `add` takes the overload that reads its scalar from the device.
         function = getattr(torch.ops.aten, name).Tensor if is_on_device else getattr(torch, name)
         if reusable:
             function(first, *others)
-            first.norms = None
             return first
         result = Tensors(function(first, *others))
         result.is_scratch = True
         return result
 
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
-
-
-def _number(call: Call) -> float:
-    return int(call.detail) if "int" in call.dtype else float(call.detail)
-
-
-def _suits_foreach(op: str, first: Any, others: list[Any]) -> bool:
-    """PyTorch has no `_foreach` form for some mixtures of tensors and scalars."""
-    if not isinstance(first, Tensors):
-        return False
-    if op == "average":
-        return isinstance(others[0], Tensors) and not torch.is_tensor(others[1])
-    return op in ("add", "multiply", "divide") or not any(map(torch.is_tensor, others))
+    def _one_by_one(self, arrays: TorchArrays, call: Call, operands: list[Any]) -> Any:
+        lists = [
+            [self._as_tensor(arrays, call, index, each) for each in operand]
+            if isinstance(operand, list)
+            else itertools.repeat(self._as_tensor(arrays, call, index, operand))
+            for index, operand in enumerate(operands)
+        ]
+        if not any(isinstance(each, list) for each in operands):
+            return _apply(arrays, call, [next(iter(each)) for each in lists])
+        results = (_apply(arrays, call, each) for each in zip(*lists, strict=False))
+        # A bitcast is a view of what a later call may overwrite.
+        is_view = call.instruction.op == "bitcast"
+        return Tensors(each.clone() if is_view else each for each in results)
 
 
-def _as_tensor(value: Any, call: Call) -> Tensor:
+def _apply(arrays: TorchArrays, call: Call, operands: Sequence[Tensor]) -> Tensor:
+    assert call.meaning is not None
+    return call.meaning(arrays, call.instruction, *operands)
+
+
+def _python_type(dtype: str) -> type:
+    return bool if dtype == "bool" else int if "int" in dtype else float
+
+
+def _lifted(arrays: TorchArrays, value: Any, dtype: str) -> Any:
     if torch.is_tensor(value):
-        return value
-    is_truth = isinstance(value[0] if isinstance(value, list) else value, bool)
-    # Without axes, a double takes the dtype of the vector that it meets.
-    is_plain = call.dtype in ("float32", "float64") and isinstance(value, list)
-    return _ARRAYS.constant(value, "bool" if is_truth else call.dtype if is_plain else "float64")
-
-
-def _lifted(value: Any, call: Call) -> Any:
-    if torch.is_tensor(value):
-        value = _ARRAYS.cast(value, call.dtype)
+        value = arrays.cast(value, dtype)
         return list(value.unbind()) if value.ndim else value
-    kind = bool if call.dtype == "bool" else int if "int" in call.dtype else float
-    return list(map(kind, value)) if isinstance(value, list) else kind(value)
+    convert = _python_type(dtype)
+    return list(map(convert, value)) if isinstance(value, list) else convert(value)
 
 
-def _sums(call: Call, tensors: Tensors) -> Tensor:
-    """On a GPU, a norm in double precision takes one call, copies nothing and can't overflow."""
-    like = tensors[0]
-    if like.dtype == torch.float64 or like.device.type not in ("cuda", "meta"):
-        return torch.stack([execute(_ARRAYS, call, [tensor]) for tensor in tensors])
-    if call.op == "sum":  # There is no `_foreach_sum`.
-        parts = (torch._foreach_clamp_min(tensors, 0), tensors)
-        gains, sizes = (torch.stack(torch._foreach_norm(x, 1, dtype=torch.float64)) for x in parts)
-        return _ARRAYS.cast(2 * gains - sizes, call.dtype)
-    if tensors.norms is None:
-        tensors.norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))
-    return _ARRAYS.cast(
-        (tensors.norms * (call.detail[1] if call.detail else 1)).square(), call.dtype
-    )
-
-
-def _one_by_one(call: Call, operands: list[Any]) -> Tensors:
-    like = next(
-        (each[0] for each in operands if isinstance(each, Tensors) and each[0].dtype != torch.bool),
-        None,
-    )
-    dtype = call.dtype if like is None else _ARRAYS.dtype_of(like)
-
-    def as_tensor(value: Any) -> Tensor:
-        if torch.is_tensor(value):
-            return value
-        return _ARRAYS.constant(value, "bool" if isinstance(value, bool) else dtype)
-
-    lists = [each if isinstance(each, list) else itertools.repeat(each) for each in operands]
-    if not any(isinstance(each, list) for each in operands):
-        return execute(_ARRAYS, call, list(map(as_tensor, operands)))
-    return Tensors(
-        execute(_ARRAYS, call, list(map(as_tensor, each))) for each in zip(*lists, strict=False)
-    )
+def _sums(arrays: TorchArrays, call: Call, tensors: Tensors) -> Tensor:
+    if tensors[0].is_cpu:  # There, a norm loses digits over a long tensor.
+        return torch.stack([_apply(arrays, call, [each]) for each in tensors])
+    if call.instruction.op == "squares":
+        return torch.stack(torch._foreach_norm(tensors, 2)).square()
+    # There is no `_foreach_sum`.
+    parts = (torch._foreach_clamp_min(tensors, 0), tensors)
+    gains, sizes = (torch.stack(torch._foreach_norm(each, 1)) for each in parts)
+    return 2 * gains - sizes

@@ -1,128 +1,98 @@
-"""A job's tensors as raw memory, which forgives nothing and so is checked on every step."""
+"""Which tensors a kernel may be given by address. Raw memory is checked on every step."""
 
-import ctypes
 import functools
-import importlib
-import itertools
 from array import array
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from keras_optim.backends.base import Tensor
-from keras_optim.backends.job import GRADIENT, Job, Table
 
-_address = torch.Tensor.data_ptr
-
-
-def _addresses(tensors: list[Tensor]) -> "array[int]":
-    return array("q", list(map(_address, tensors)))
+address_of = torch.Tensor.data_ptr
 
 
 @functools.cache
-def _pool() -> int:
-    """The function through which PyTorch runs work on its OpenMP threads, if it has those."""
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    return ctypes.cast(getattr(library, "GOMP_parallel", 0), ctypes.c_void_p).value or 0
+def _dispatch_keys(device: torch.device) -> int:
+    with torch.inference_mode(False):
+        return int(torch._C._dispatch_keys(torch.empty(0, device=device)).raw_repr())
 
 
-class Memory:
-    def __init__(self, job: Job) -> None:
-        self._work = work = job.work
-        self.columns = {
-            name: [each._value for each in column] for name, column in job.columns.items()
-        }
-        self._tensors = list(itertools.chain(*self.columns.values()))
-        self._written = [tensor for name in work.writes for tensor in self.columns[name]]
-        self._weights = [weight._value for weight in job.weights]
-        self._addresses: list[int] | None = None
-        self._threads = 0
-        # The gradients' addresses go between those of two variables.
-        before = work.tensors.index(GRADIENT) if GRADIENT in work.tensors else 0
-        self._gap = before * len(work.sizes)
-        self._forms = [
-            (getattr(torch, variable.dtype), tuple(variable.shape))
-            for variable in itertools.chain(*job.columns.values())
-        ]
+def is_ordinary(tensor: Any) -> bool:
+    """Whether its values are those in its memory.
 
-    def refresh(self) -> None:
-        """Look at the variables again if one has moved, as `tensor.data = ...` makes it."""
-        addresses = list(map(_address, self._tensors))
-        if addresses == self._addresses:
-            return
-        self._addresses = addresses
-        self._head, self._tail = (
-            array("q", addresses[: self._gap]),
-            array("q", addresses[self._gap :]),
-        )
-        #: Whether they are packed in order, with the dtypes and shapes that Keras has for them.
-        self.is_packed = all(
-            tensor.is_contiguous() and (tensor.dtype, tensor.shape) == form
-            for tensor, form in zip(self._tensors, self._forms, strict=True)
-        )
-        self.is_cpu = all(tensor.is_cpu for tensor in (*self._tensors, *self._weights))
-
-    def launch(self, gradients: list[Tensor], table: Table) -> dict[str, Tensor]:
-        """Run the kernel. The gradients are known to be packed, and to have the weights' shapes."""
-        work = self._work
-        if self._threads != (threads := torch.get_num_threads()):
-            schedule = work.schedule(table.settings.shape[1], threads, _pool())
-            self._schedule, self._threads = array("q", schedule.tobytes()), threads
-            self._launch = importlib.import_module("keras_optim.kernels.launcher").launch.ctypes
-        given = gradients.addresses if isinstance(gradients, Checked) else _addresses(gradients)
-        addresses = self._head + given + self._tail
-        settings = np.ascontiguousarray(table.settings, work.layout.dtype)
-        shared = np.array([table.shared[name].item() for name in work.shared], settings.dtype)
-        results = np.empty((len(work.results), len(work.sizes)), settings.dtype)
-        scalars = [each.ctypes.data if each.size else 0 for each in (settings, shared, results)]
-        self._launch(self._schedule.buffer_info()[0], addresses.buffer_info()[0], *scalars)
-        torch.autograd.graph.increment_version(self._written)
-        return {
-            name: torch.from_numpy(line) for name, line in zip(work.results, results, strict=True)
-        }
+    That rules out subclasses, as of sharded tensors, and whatever PyTorch marks with a further
+    dispatch key: sparse, lazily negated, functorch-wrapped and memoryless zero tensors.
+    """
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return not torch._C._dispatch_keys(tensor).raw_repr() & ~_dispatch_keys(tensor.device)
 
 
-class Checked(list[Tensor]):
-    """Gradients that are plain, packed, and apart from the weights' memory."""
+def is_packed(tensor: Tensor) -> bool:
+    """For an ordinary tensor. FSDP frees a tensor's memory and keeps its shape."""
+    return bool(tensor.is_contiguous() and (address_of(tensor) or not tensor.numel()))
+
+
+def guards_of(tensors: Sequence[Tensor]) -> Any:
+    """Checks type, dispatch keys, dtype, device, shape and strides, as `torch.compile` does."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The address of its first byte, and the one after its last."""
+    if tensor.is_meta or not tensor.numel():
+        return 0, 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return address_of(tensor), address_of(tensor) + (last + 1) * tensor.itemsize
+
+
+def overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two share memory, as tied weights do."""
+    spans = np.array(sorted(map(_span, tensors)), np.int64).reshape(-1, 2)
+    return bool((spans[1:, 0] < spans[:-1, 1]).any())
+
+
+class CheckedGradients(list[Tensor]):
+    """Gradients that are all ordinary and packed, and apart from the weights' memory."""
 
     addresses: "array[int]"
 
 
-class Gradients:
-    """Knows at a glance gradients that are laid out like some packed ones, and need no change."""
+class GradientGuard:
+    """A fast check that gradients have the same layout as these, which needed no change."""
 
     def __init__(self, gradients: list[Tensor], weights: list[Tensor]) -> None:
-        # What `torch.compile` checks its inputs with: type, dtype, device, shape and strides.
-        self._guards = TensorGuards(*gradients, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = guards_of(gradients)
         self._weights = weights
         self._lengths = np.array([gradient.nbytes for gradient in gradients])
         self._weight_addresses: list[int] = []
         self._harmless = array("q")
 
-    def checked(self, gradients: list[Tensor]) -> Checked | None:
+    def checked(self, gradients: list[Tensor]) -> CheckedGradients | None:
         if not self._guards.check(*gradients):
             return None
-        checked = Checked(gradients)
-        checked.addresses = _addresses(gradients)
-        if checked.addresses != self._harmless and self.overlapping(checked.addresses).any():
-            return None
-        self._harmless = checked.addresses
+        checked = CheckedGradients(gradients)
+        checked.addresses = array("q", map(address_of, gradients))
+        if checked.addresses != self._harmless:
+            starts = np.frombuffer(checked.addresses, np.int64)
+            if self._overlapping(starts).any() or self._lengths[starts == 0].any():
+                return None
+            self._harmless = checked.addresses
         return checked
 
-    def overlapping(self, gradients: "array[int]") -> np.ndarray:
+    def _overlapping(self, starts: np.ndarray) -> np.ndarray:
         """For each gradient's address, whether its memory is also that of any weight."""
-        addresses = list(map(_address, self._weights))
+        addresses = list(map(address_of, self._weights))
         if addresses != self._weight_addresses:
             self._weight_addresses = addresses
-            starts = np.array(addresses)
-            ends = starts + [each.nbytes * (not each.is_meta) for each in self._weights]
-            self._starts, self._ends = np.sort(starts), np.sort(ends)
-        starts = np.frombuffer(gradients, np.int64)
+            self._starts, self._ends = np.sort(np.array(list(map(_span, self._weights))).T)
         begun = self._starts.searchsorted(starts + self._lengths)
         return begun > self._ends.searchsorted(starts, "right")
 
     def separated(self, gradients: list[Tensor]) -> list[Tensor]:
-        pairs = zip(gradients, self.overlapping(_addresses(gradients)), strict=True)
-        return [gradient.clone() if is_shared else gradient for gradient, is_shared in pairs]
+        """With a copy of each that is a view of a weight."""
+        shared = self._overlapping(np.array(list(map(address_of, gradients))))
+        return [x.clone() if copies else x for x, copies in zip(gradients, shared, strict=True)]

@@ -1,4 +1,4 @@
-"""A graph's operations in a library that is spelled like NumPy. Backends override what differs."""
+"""What the operations' meanings need of an array library. Backends override what differs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -35,16 +35,14 @@ class Arrays:
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return self.library.asarray(x).view(dtype)
 
-    def average(
-        self, old: Tensor, new: Tensor, complement: Tensor, keep: Tensor, drop: Tensor
-    ) -> Tensor:
-        return keep * old + complement * (new - drop * old)
-
     def fill(self, like: Tensor, value: Tensor) -> Tensor:
         return self.apply("broadcast_to", value, like.shape)
 
     def sum(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
         return self.library.sum(x, axes, keepdims=keepdims)
+
+    def squares(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
+        return self.sum(x * x, axes, keepdims)
 
     def total(self, vector: Tensor) -> Tensor:
         """A sum that every weight will read.
@@ -53,23 +51,14 @@ class Arrays:
         """
         return self.apply("cumsum", vector)[-1]
 
-    def squares(
-        self, x: Tensor, axes: tuple[int, ...], shrink: tuple[float, float] | None
-    ) -> Tensor:
-        """With `shrink`, of the elements above a bound, each times a factor."""
-        if shrink:
-            least, factor = (self.constant(each, self.dtype_of(x)) for each in shrink)
-            x = self.apply("maximum", self.apply("abs", x), least) * factor
-        return self.sum(x * x, axes)
-
-    def dtype_of(self, x: Tensor) -> str:
-        return str(x.dtype.name)
-
     def max(self, x: Tensor) -> Tensor:
         """Along the last axis."""
         return self.library.max(x, -1)
 
-    def count_to(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+    def any(self, x: Tensor) -> Tensor:
+        return x.any()
+
+    def count_to(self, shape: Sequence[int]) -> Tensor:
         return self.library.arange(math.prod(shape), dtype="int32").reshape(shape)
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -78,9 +67,21 @@ class Arrays:
     def unstack(self, x: Tensor) -> list[Tensor]:
         return list(x)
 
-    def pick(self, x: Tensor, places: Sequence[int]) -> Tensor:
+    def scatter_scalars(self, vectors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
+        """From vectors over the weights to a scalar for each."""
+        return {name: self.unstack(vector) for name, vector in vectors.items()}
+
+    def pick(self, x: Tensor, positions: Sequence[int]) -> Tensor:
         """These positions along the last axis."""
-        return x[..., np.asarray(places)]
+        return x[..., np.asarray(positions)]
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """In the full precision of the operands' dtype, whatever the backend's default is."""
+        return self.library.matmul(a, b)
+
+    def matmul_add(self, a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float) -> Tensor:
+        product = self.matmul(a, b)
+        return (product if alpha == 1 else alpha * product) + beta * c
 
     def eigh(self, x: Tensor) -> Tensor:
         return self.library.linalg.eigh(x)[1][..., ::-1]
@@ -94,8 +95,8 @@ class Arrays:
     def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.library.take_along_axis(x, positions, -1)
 
-    def beside(self, x: Tensor, like: Tensor) -> Tensor:
-        """On the device of `like`."""
+    def from_host(self, x: Tensor, float_dtype: str | None = None) -> Tensor:
+        """Onto the device that these arrays are made on. The host may hold NumPy's doubles."""
         return x
 
     def choose(

@@ -1,6 +1,5 @@
 """Raw memory and C calls for Numba. Every address, and every argument of a call, is an int64."""
 
-import ctypes
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +9,13 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from keras_optim.kernels.cpu import platform
+
 _WORD = ir.IntType(64)
-_PREFIX = "keras_optim_"
+PREFIX = "keras_optim_"
 #: Numba's cache watches only a function's own file, but all of them depend on these two.
 _VERSION = zlib.crc32(
     b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("native", "launcher"))
@@ -22,7 +24,7 @@ _VERSION = zlib.crc32(
 
 def provide(name: str, function: Any) -> None:
     """Let compiled code find a C function, or a piece of memory, by `symbol(name)`."""
-    binding.add_symbol(_PREFIX + name, ctypes.cast(function, ctypes.c_void_p).value)
+    binding.add_symbol(PREFIX + name, platform.address_of(function))
 
 
 def c_function(argument_count: int) -> Callable[[Any], Any]:
@@ -89,7 +91,7 @@ def symbol(_context: Any, name: Any) -> Any:
 
     def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [])
-        found = cgutils.get_or_insert_function(builder.module, kind, _PREFIX + name.literal_value)
+        found = cgutils.get_or_insert_function(builder.module, kind, PREFIX + name.literal_value)
         return builder.ptrtoint(found, _WORD)
 
     return types.int64(name), generate
@@ -108,6 +110,19 @@ def call(_context: Any, address: Any, arguments: Any) -> Any:
     return types.int64(types.int64, arguments), generate
 
 
-_libc = ctypes.CDLL(None)
-for _name in ("calloc", "free", "memcpy", "pthread_create", "pthread_join"):
-    provide(_name, getattr(_libc, _name))
+def compile_assembly(text: str) -> binding.ExecutionEngine:
+    """Its functions last as long as the engine does."""
+    machine, module = platform.host().machine(), binding.parse_assembly(text)
+    module.verify()
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+for _name, _address in platform.system_functions().items():
+    binding.add_symbol(_name, _address)
+    provide(_name, _address)
+with global_compiler_lock:
+    _threads = compile_assembly(platform.host().thread_functions())
+    for _name in ("start_thread", "join_thread"):
+        provide(_name, _threads.get_function_address(_name))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_optim.rules.node import FLOATS, NUMBER
+from keras_optim.rules.operations import FLOATS, NUMBER
 
 _TYPES = {
     NUMBER: "double",
@@ -14,6 +14,7 @@ _TYPES = {
     "float32": "float",
     "float16": "half",
     "bfloat16": "i16",
+    "int64": "i64",
     "int32": "i32",
     "int16": "i16",
     "int8": "i8",
@@ -68,7 +69,7 @@ def _type(dtype: str, lanes: int) -> str:
     return _TYPES[dtype] if lanes == 1 else f"<{lanes} x {_TYPES[dtype]}>"
 
 
-def item_size(dtype: str) -> int:
+def _item_size(dtype: str) -> int:
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
@@ -195,8 +196,10 @@ class Arithmetic:
         match op:
             case "where":
                 return self.select(*operands)
-            case "negative":
+            case "negative" if _is_float(x.dtype):
                 return self.emit(f"fneg {x}", *x[1:])
+            case "negative":
+                return self.binary("multiply", x, -1)
             case "logical_not":
                 return self.binary("equal", x, 0)
             case "power":
@@ -210,23 +213,18 @@ class Arithmetic:
                 return self.select(
                     self.emit(f"fcmp ueq {x}, zeroinitializer", "bool", x.lanes), x, one
                 )
-            case "average":
-                old, new, complement, keep, drop = operands
-                gap = self.binary("subtract", new, self.binary("multiply", drop, old))
-                parts = (
-                    self.binary("multiply", *pair) for pair in ((keep, old), (complement, gap))
-                )
-                return self.binary("add", *parts)
         if op in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[op], x)
         return self.library(op, x) if op in _LIBRARY_FUNCTIONS else self.binary(op, *operands)
 
+    def address(self, base: str, offset: str | int, dtype: str, lanes: int = 1) -> str:
+        """Of element `offset`, counted in vectors of that type."""
+        distance = self.emit(f"mul i64 {offset}, {_item_size(dtype) * lanes}")
+        return self.emit(f"add i64 {base}, {distance.text}").text
+
     def pointer(self, base: str, offset: str | int, dtype: str, lanes: int = 1) -> str:
-        """To element `offset`, counted in vectors of that type."""
-        kind = "i64" if dtype == "int64" else _type(dtype, lanes)
-        distance = self.emit(f"mul i64 {offset}, {item_size(dtype) * lanes}")
-        address = self.emit(f"add i64 {base}, {distance.text}")
-        return f"{kind}* {self.emit(f'inttoptr i64 {address.text} to {kind}*').text}, align 1"
+        kind, address = _type(dtype, lanes), self.address(base, offset, dtype, lanes)
+        return f"{kind}* {self.emit(f'inttoptr i64 {address} to {kind}*').text}, align 1"
 
     def load(self, base: str, offset: str | int, dtype: str, lanes: int = 1) -> Value:
         pointer = self.pointer(base, offset, dtype, lanes)
@@ -238,4 +236,4 @@ class Arithmetic:
 
 
 def _bits(dtype: str) -> int:
-    return {"bool": 1, NUMBER: 64}.get(dtype) or 8 * item_size(dtype)
+    return {"bool": 1, NUMBER: 64}.get(dtype) or 8 * _item_size(dtype)

@@ -1,0 +1,1 @@
+"""Kernels for CPUs, written as LLVM assembly."""

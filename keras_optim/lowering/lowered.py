@@ -1,0 +1,137 @@
+"""A graph, lowered for a list of weights. Nothing here holds a variable."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from keras_optim.lowering.partition import TEMPORARY, partition
+from keras_optim.lowering.passes import KernelPlan
+from keras_optim.lowering.program import Program
+from keras_optim.rules.graph import Graph
+from keras_optim.rules.node import Node
+from keras_optim.rules.operations import Category, Kind
+
+#: The one input tensor of a graph that is no variable.
+GRADIENT = "gradient"
+
+
+class TableLayout(NamedTuple):
+    """The table of settings has a row for each name, and a column for each weight."""
+
+    names: tuple[str, ...]
+    dtype: str
+
+
+class Stage:
+    """A part of a graph that runs as one kernel, or as one list of array operations.
+
+    Without a kernel, an elementwise stage runs weight by weight. Any other runs once, on the
+    weights stacked along a first axis.
+    """
+
+    def __init__(self, graph: Graph, is_elementwise: bool, layout: TableLayout) -> None:
+        self.graph = graph
+        self.is_elementwise = is_elementwise
+        self.layout = layout
+        names = [*graph.writes, *graph.reads]
+        #: The variables and the gradient, and those of the variables that it writes.
+        self.tensors = tuple(name for name in names if not name.startswith(TEMPORARY))
+        self.writes = tuple(name for name in graph.writes if name in self.tensors)
+        #: All tensors whose values it reads, temporaries included.
+        self.reads = tuple(name for name, node in graph.inputs.items() if not node.is_scalar)
+        self.results = tuple(graph.results)
+        self.temporaries = tuple(name for name in graph.inputs if name.startswith(TEMPORARY))
+        self.shared = tuple(name for name in graph.shared if name not in self.temporaries)
+
+        self.settings_graph, self.prepared_graph = graph.split(_is_setting, "prepared")
+        #: Computes what follows from the settings alone, on the host.
+        self.settings_program = Program(self.settings_graph, layout.dtype)
+        self.setting_rows = {name: layout.names.index(name) for name in self.settings_graph.inputs}
+        self.host_settings = tuple(
+            name for name, node in self.settings_graph.outputs.items() if node.op == "on_host"
+        )
+        scalars, body = self.prepared_graph.split(_is_known_early, "scalar")
+        #: Computes the scalars that need no sum of this stage, for all weights at once.
+        self.scalars_program = Program(scalars, layout.dtype)
+        self.body = Program(body, layout.dtype, is_stacked=not is_elementwise)
+        #: For whatever a backend compiles from this stage.
+        self.cache: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def plan(self) -> KernelPlan:
+        """For a kernel that reads the table of settings itself."""
+        return KernelPlan(self.graph, self.layout.dtype)
+
+    @functools.cached_property
+    def prepared_plan(self) -> KernelPlan:
+        """For a kernel that is given the outputs of `settings_program`."""
+        return KernelPlan(self.prepared_graph, self.layout.dtype)
+
+
+def _is_setting(node: Node) -> bool:
+    return node.kind == Kind.SETTING
+
+
+def _is_known_early(node: Node) -> bool:
+    if not node.is_scalar or node.category == Category.REDUCTION or node.op == "constant":
+        return False
+    return all(each.op == "constant" or _is_known_early(each) for each in node.operands)
+
+
+class Lowered:
+    """For weights of these sizes, whose settings are in these columns of the table.
+
+    Unless the graph is flat, the weights all have the shape that it was traced for.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        layout: TableLayout,
+        sizes: Sequence[int],
+        columns: Sequence[int],
+        is_fused: bool = True,
+    ) -> None:
+        self.graph = graph
+        self.layout = layout
+        self.sizes = tuple(sizes)
+        self.columns = tuple(columns)
+        self.is_fused = is_fused
+        self.is_flat = is_flat_for(graph, sizes[0])
+        self.results = tuple(graph.results)
+        self.whole, self.stages = _stages(_Keyed(graph), layout, None if self.is_flat else sizes[0])
+        self._identity = (self.whole, self.sizes, self.columns, is_fused)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lowered) and self._identity == other._identity
+
+
+def is_flat_for(graph: Graph, size: int) -> bool:
+    """Whether the graph is one elementwise stage for a weight of this size."""
+    tensors = (node for node in graph.inputs.values() if node.kind == Kind.TENSOR)
+    return graph.is_flat and next(tensors).size == size
+
+
+class _Keyed:
+    """Makes graphs with one key equal, so that optimizers share what is compiled from them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def __hash__(self) -> int:
+        return hash(self.graph.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and self.graph.key == other.graph.key
+
+
+@functools.lru_cache(256)
+def _stages(keyed: _Keyed, layout: TableLayout, size: int | None) -> tuple[Stage, list[Stage]]:
+    """The graph as a single stage, and partitioned."""
+    whole = Stage(keyed.graph, size is None, layout)
+    if size is None:
+        return whole, [whole]
+    return whole, [Stage(*each, layout) for each in partition(keyed.graph, size)]

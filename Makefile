@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BACKEND ?= tensorflow
 BACKENDS ?= tensorflow jax torch
+WORKERS ?= auto
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Pinned and installed first: a range would let pip fetch a newer build with gigabytes of CUDA.
@@ -14,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL = pip install --quiet --no-compile
 PYTEST = -m pytest -q -p no:cacheprovider
 
-.PHONY: demo test quick lint docs bench test-shared test-oldest test-hub test-gpu \
+.PHONY: demo test quick lint docs bench test-shared test-triton test-oldest test-hub test-gpu \
 	$(addprefix test-,tensorflow jax torch)
 
 demo: $(VENV)/.installed-$(BACKEND)
@@ -23,7 +24,7 @@ demo: $(VENV)/.installed-$(BACKEND)
 
 test: $(VENV)/.installed-dev
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going \
-		test-shared $(addprefix test-,$(BACKENDS)) test-oldest test-hub docs lint
+		test-shared $(addprefix test-,$(BACKENDS)) test-triton test-oldest test-hub docs lint
 
 test-tensorflow test-jax test-torch: test-%: $(VENV)/.installed-dev
 	KERAS_BACKEND=$* $(BIN)/python $(PYTEST) -m "not once"
@@ -31,6 +32,10 @@ test-tensorflow test-jax test-torch: test-%: $(VENV)/.installed-dev
 # The tests that don't depend on the backend.
 test-shared: $(VENV)/.installed-dev
 	KERAS_BACKEND=tensorflow $(BIN)/python $(PYTEST) -m once
+
+# The generated GPU kernels, run on the CPU by Triton's interpreter.
+test-triton: $(VENV)/.installed-dev
+	TRITON_INTERPRET=1 KERAS_BACKEND=torch $(BIN)/python $(PYTEST) -m triton -k "not portable and not plain"
 
 # Imported after TensorFlow, MLflow 3.1 has absl close the stream that pytest captures.
 test-oldest: $(VENV)-oldest/.installed
@@ -45,10 +50,10 @@ quick: $(VENV)/.installed-dev lint
 	KERAS_BACKEND=torch $(BIN)/python $(PYTEST) -k "not compiled" \
 		$(addprefix tests/optimizers/test_,$(addsuffix .py,rules own_rules groups habits))
 
-# On whatever accelerator $(PYTHON) finds. It installs nothing, and needs no MLflow.
+# On whatever GPU $(PYTHON) finds. It installs nothing, and needs pytest-xdist but not MLflow.
 test-gpu:
-	KERAS_BACKEND=$(BACKEND) $(PYTHON) $(PYTEST) -m gpu
-	KERAS_BACKEND=$(BACKEND) $(PYTHON) -m benchmarks large small --optimizers Momentum RMSprop Adam
+	KERAS_BACKEND=$(BACKEND) OMP_NUM_THREADS=1 $(PYTHON) $(PYTEST) -n $(WORKERS) --dist worksteal tests/optimizers
+	KERAS_BACKEND=$(BACKEND) $(PYTHON) -m benchmarks gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

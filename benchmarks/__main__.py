@@ -19,12 +19,15 @@ SECTIONS = {
     "interfaces": "training",
     "logger": "logger",
     "study": "tracked",
+    "gpu": "gpu",
 }
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("sections", nargs="*", help=f"default: {', '.join(SECTIONS)}")
+    parser.add_argument(
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}. By default all but the last"
+    )
     names = [*CASES, *MATRIX_CASES]
     parser.add_argument("--optimizers", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
@@ -40,7 +43,7 @@ def main():
     name = keras.config.backend()
     print(f"\n## {name} {importlib.import_module(name).__version__}, Keras {keras.__version__}")
     print(f"\nOn {backend.device_name()}, with {os.cpu_count()} CPU cores.")
-    for section in arguments.sections or SECTIONS:
+    for section in arguments.sections or list(SECTIONS)[:-1]:
         if section in ("logger", "study") and importlib.util.find_spec("mlflow") is None:
             print(f"\nSkipped `{section}`, which needs MLflow.")
             continue

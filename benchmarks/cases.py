@@ -13,6 +13,30 @@ SHAPES = {
 }
 #: For rules that multiply matrices: four blocks of width 256, 3 million weights.
 MATRIX_SHAPES = [tuple(size // 2 for size in shape) for shape in (_BLOCK + _NORMS) * 4]
+
+
+def _gpt_2(width, depth):
+    layers = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    block = [*(shape for layer in layers for shape in (layer, layer[1:])), *[(width,)] * 4]
+    return [(50_257, width), (1_024, width), *block * depth, (width,), (width,)]
+
+
+def _resnet_50():
+    kernels, inputs = [(7, 7, 3, 64)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            kernels += [(1, 1, inputs, width), (3, 3, width, width), (1, 1, width, 4 * width)]
+            kernels += [(1, 1, inputs, 4 * width)] * (block == 0)
+            inputs = 4 * width
+    normalised = (shape for each in kernels for shape in (each, each[-1:], each[-1:]))
+    return [*normalised, (2_048, 1_000), (1_000,)]
+
+
+GPU_SHAPES = {
+    "GPT-2 small": _gpt_2(768, 12),
+    "ResNet-50": _resnet_50(),
+    "1.3 billion": _gpt_2(2_048, 24),
+}
 EMBEDDING, TOUCHED_ROWS = (1_000_000, 64), 1_000
 
 Spec = tuple[str, dict[str, Any]]

@@ -52,3 +52,61 @@ def sparse_rows(indices, values, shape):
 def copier(tensor):
     """Reads two tensors and writes one, in place."""
     return _in_place(lambda target, source: target + source, tensor.copy(), tensor)
+
+
+# On a GPU, steps are queued, and `wait` ends a burst of them. Each maker returns the step, and a
+# function that gives its scratch memory.
+
+
+def random_tensors(shapes, dtype):
+    key = jax.random.key(0)
+    return [(0.02 * jax.random.normal(key, shape)).astype(dtype) for shape in shapes]
+
+
+def wait(step):
+    jax.block_until_ready(step.state)
+
+
+def _queued(function, state, gradients):
+    def step():
+        if step.compiled is None:
+            step.compiled = (
+                jax.jit(function, donate_argnums=0).lower(step.state, gradients).compile()
+            )
+        step.state = step.compiled(step.state, gradients)
+
+    step.state, step.compiled = state, None
+    return step, lambda: step.compiled.memory_analysis().temp_size_in_bytes
+
+
+def queued_keras_step(optimizer, weights, gradients):
+    optimizer.build(weights)
+    state = ([each.value for each in weights], [each.value for each in optimizer.variables])
+    return _queued(
+        lambda s, g: tuple(map(list, optimizer.stateless_apply(s[1], g, s[0]))), state, gradients
+    )
+
+
+def _optax(make_peer):
+    def make(shapes, dtype):
+        import optax
+
+        peer, weights = make_peer(optax), random_tensors(shapes, dtype)
+
+        def step(state, gradients):
+            changes, slots = peer.update(gradients, state[1], state[0])
+            return optax.apply_updates(state[0], changes), slots
+
+        return _queued(step, (weights, peer.init(weights)), random_tensors(shapes, dtype))
+
+    return "optax", make
+
+
+GPU_PEERS = {
+    **dict.fromkeys(("AdamW", "AdamW, bfloat16 weights"), _optax(lambda optax: optax.adamw(1e-3))),
+    "AdamW, `global_clipnorm`": _optax(
+        lambda optax: optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    ),
+    "Muon": _optax(lambda optax: optax.contrib.muon(1e-3)),
+}
+GPU_ROWS = (*GPU_PEERS, "AdamW, int8 state", "SOAP")

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import inspect
 
+import keras
 import torch
 
 from benchmarks.cases import Case
@@ -64,3 +65,78 @@ def copier(tensor):
     """Reads two tensors and writes one, in place."""
     target = tensor.clone()
     return _finished(lambda: target.add_(tensor))
+
+
+# On a GPU, steps are queued, and `wait` ends a burst of them. Each maker returns the step, and a
+# function that measures its scratch memory.
+
+
+def random_tensors(shapes, dtype):
+    device = keras.ops.zeros(()).device
+    return [
+        (0.02 * torch.randn(shape, device=device)).to(getattr(torch, dtype)) for shape in shapes
+    ]
+
+
+def wait(_step):
+    _finished(int)()
+
+
+def _with_scratch(step):
+    def scratch():
+        if not torch.cuda.is_available():
+            return 0
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    return torch.no_grad()(step), torch.no_grad()(scratch)
+
+
+def queued_keras_step(optimizer, weights, gradients):
+    optimizer.build(weights)
+    return _with_scratch(lambda: optimizer.apply(gradients, weights))
+
+
+def _peer(path, clips=False, **options):
+    def make(shapes, dtype):
+        module, _, name = path.rpartition(".")
+        cls = getattr(importlib.import_module(module), name)
+        parameters = list(map(torch.nn.Parameter, random_tensors(shapes, dtype)))
+        for parameter, gradient in zip(parameters, random_tensors(shapes, dtype), strict=True):
+            parameter.grad = gradient
+        if name == "Muon":  # It takes only the hidden matrices.
+            others = parameters[:2] + [each for each in parameters if each.ndim < 2]
+            matrices = [each for each in parameters[2:] if each.ndim == 2]
+            peers = [cls(matrices), torch.optim.AdamW(others, fused=True)]
+        else:
+            peers = [cls(parameters, lr=1e-3, **options)]
+
+        def step():
+            if clips:
+                torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            for peer in peers:
+                peer.step()
+
+        return _with_scratch(step)
+
+    return path, make
+
+
+_FUSED = _peer("torch.optim.AdamW", fused=True)
+_FLASH = _peer("flashoptim.FlashAdamW", master_weight_bits=None)
+GPU_ROWS = None
+#: Each at its fastest setting. With bfloat16 weights, `torch.optim` keeps bfloat16 state.
+GPU_PEERS = {
+    **dict.fromkeys(("AdamW", "AdamW, bfloat16 weights"), _FUSED),
+    **dict.fromkeys(("AdamW, ResNet-50", "AdamW, 1.3 billion"), _FUSED),
+    **dict.fromkeys(("AdamW, int8 state", "AdamW, 1.3 billion, int8 state"), _FLASH),
+    "AdamW, `global_clipnorm`": _peer("torch.optim.AdamW", clips=True, fused=True),
+    "AdamW, bfloat16 weights, int8 state": _peer("flashoptim.FlashAdamW"),
+    "Momentum": _peer("torch.optim.SGD", momentum=0.9, fused=True),
+    "RMSprop": _peer("torch.optim.RMSprop", foreach=True),
+    "Nadam": _peer("torch.optim.NAdam", foreach=True),
+    "Lion": _peer("optimi.Lion"),
+    "Adafactor": _peer("torch.optim.Adafactor"),
+    "Muon": _peer("torch.optim.Muon"),
+}

@@ -1,8 +1,6 @@
 import gc
 import importlib.util
-import itertools
 import os
-import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +14,9 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # `test_as_users_compile.py` runs without it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# On a GPU, a model's own products would be in TF32, and each test worker would take all memory.
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
 
 settings.register_profile(
@@ -28,35 +29,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-#: The tests of each short tier, by patterns for their IDs.
-TIERS = {
-    "oldest": [
-        r"test_(habits|kernel|private_names)\.py::(?!.*(zeroing|every_feature))",
-        r"test_averages.py::.*(every_route|right_after_loading)",
-        r"test_rate_finder.py::.*nothing_had_happened\[True-ours",
-        r"test_rules.py::.*(kernel|portable)-(adam|nadam|muon|soap|prodigy)-defaults",
-        r"test_checkpoints.py::.*(every_route|loads_and_trains|another_ones|wrapper)",
-        r"test_convert.py::.*(goes_back\[7|wrappers)",
-        r"test_compact_state.py::test_(resuming|rounding)",
-        r"test_logger.py::.*(own_loss|second_fit|moments)",
-        r"test_judging.py::test_any_metric",
-        r"test_training_runs.py::test_callbacks_and_weights",
-    ],
-    "gpu": [
-        r"test_rules.py::.*(kernel-.*-defaults|large_and_small|compiled_step.*\[(adam|muon|soap)\])",
-        r"test_(sparse|precision|accumulation)\.py",
-        r"test_compact_state.py::test_(resuming|rounding|a_byte)",
-        r"test_checkpoints.py::test_every_route",
-    ],
-}
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item, (tier, patterns) in itertools.product(items, TIERS.items()):
-        if any(re.search(pattern, item.nodeid) for pattern in patterns):
-            item.add_marker(tier)
-
     def is_for_this_backend(item):
         marker = item.get_closest_marker("backend")
         return marker is None or os.environ["KERAS_BACKEND"] in marker.args

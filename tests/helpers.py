@@ -5,14 +5,19 @@ import re
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 from unittest import mock
 
 import keras
 import numpy as np
 
+from keras_optim.backends.active import backend
+
 BACKEND = keras.config.backend()
 ROOT = Path(__file__).parent.parent
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HAS_GPU = backend.is_on_accelerator(keras.Variable(0.0))
 
 
 def array(tensor):
@@ -96,6 +101,30 @@ def without_kernels():
                 mock.patch(f"keras_optim.backends.{name}.why_not", return_value="a test")
             )
         yield
+
+
+@contextlib.contextmanager
+def recorded_operators():
+    """Gives a list that fills with PyTorch's operator calls, and the tensors of each."""
+    import torch
+
+    def tensors(values):
+        return list(filter(torch.is_tensor, torch.utils._pytree.tree_leaves(values)))
+
+    calls = []
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, _types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            call = types.SimpleNamespace(
+                name=function.__name__.partition(".")[0], keywords=keywords or {}
+            )
+            call.operands, call.results = tensors((arguments, keywords)), tensors(result)
+            calls.append(call)
+            return result
+
+    with Recorder():
+        yield calls
 
 
 @contextlib.contextmanager

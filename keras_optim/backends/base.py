@@ -268,7 +268,10 @@ class Backend(ABC):
     def evaluate(
         self, lowered: Lowered, stage: Stage, inputs: Mapping[str, Any], table: Table
     ) -> TensorLists:
-        """The outputs of an elementwise stage for each weight, without writing any."""
+        """A stage's outputs for each weight, in the backend's operations, without writing any."""
+        if not stage.is_elementwise:
+            stacked = self._evaluate_stacked(lowered, stage, inputs, table)
+            return {name: self.arrays.unstack(each) for name, each in stacked.items()}
         outputs: TensorLists = {name: [] for name in stage.body.outputs}
         for own in self._each_weight(lowered, stage, inputs, table):
             for name, tensors in outputs.items():

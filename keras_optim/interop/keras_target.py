@@ -13,10 +13,10 @@ from keras_optim.backends.base import path_of
 from keras_optim.interop import adoption, keras_conventions, keras_internals
 from keras_optim.optimizers import BY_NAME
 from keras_optim.optimizers.base import Optimizer
+from keras_optim.rules.operations import HALVES
 from keras_optim.state import rate
 from keras_optim.state.form import slot_key
 from keras_optim.state.state import State, as_array
-from keras_optim.state.storage import LOW_PRECISION
 
 #: For each of our options that Keras lacks, the values under which that makes no difference.
 _NEUTRAL = {
@@ -167,7 +167,7 @@ def _learning_rate(optimizer: Optimizer, config: dict[str, Any]) -> Any:
 def _copy_state(state: State, target: keras.Optimizer, algorithm: str) -> None:
     for parameter, start in zip(state.parameters, as_array(state.starts)[1:], strict=True):
         what = f"the state of '{path_of(parameter.weight)}'"
-        if parameter.form.dtype in LOW_PRECISION:
+        if parameter.form.dtype in HALVES:
             _refuse(what, f"Keras would keep it in {parameter.form.dtype}")
         if start:
             _refuse(what, "it joined later than the others, and Keras keeps one count for all")

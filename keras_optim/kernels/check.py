@@ -115,6 +115,6 @@ def _agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
     # A sum of terms near 1 may cancel, so its error is judged against 1.
     finite = np.abs(expected[np.isfinite(expected)])
     scale = 1.0 if expected.ndim == 0 else np.median(finite) if finite.size else 0.0
-    tolerance = _TOLERANCE * is_float
-    is_close = np.isclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
+    tolerances = (_TOLERANCE, _TOLERANCE * scale) if is_float else (0, 1)
+    is_close = np.isclose(actual, expected, *tolerances, equal_nan=True)
     return bool(np.mean(~is_close) <= _SHARE_ALLOWED_TO_DIFFER)

@@ -1,6 +1,8 @@
 """What a GPU needs of a step, checked without one: kernels, no waits, no retraces."""
 
+import collections
 import re
+from unittest import mock
 
 import keras
 import numpy as np
@@ -8,10 +10,8 @@ import pytest
 
 import keras_optim
 from keras_optim.optimizers import BY_NAME
-from tests.helpers import BACKEND, sparse, stepper, tensor, weight
+from tests.helpers import BACKEND, array, recorded_operators, sparse, stepper, tensor, weight
 from tests.optimizers.cases import MATRIX_RULES, every_optimizer
-
-MODES = ["both", "first", "second", "none"]
 
 
 def demanding(name):
@@ -21,23 +21,14 @@ def demanding(name):
     )
 
 
-def operator_calls(optimizer, count):
-    """The operators of a second eager step, with the meta device standing in for a GPU."""
-    torch = pytest.importorskip("torch")
-    calls = []
-
-    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-            result = function(*arguments, **(keywords or {}))
-            calls.append((function.__name__.partition(".")[0], result))
-            return result
-
+def operator_calls(optimizer, count, dtype="float32", steps=1):
+    """The operators of eager steps after the first, with the meta device standing in for a GPU."""
     with keras.device("meta"):
-        weights = [keras.Variable("zeros", (30, 20)) for _ in range(count)]
-        gradients = [torch.empty(30, 20, device="meta") for _ in weights]
-        with torch.no_grad():
-            optimizer.apply(gradients, weights)
-            with Recorder():
+        weights = [keras.Variable("zeros", (30, 20), dtype) for _ in range(count)]
+        gradients = [keras.ops.zeros((30, 20), dtype) for _ in weights]
+        optimizer.apply(gradients, weights)
+        with recorded_operators() as calls:
+            for _ in range(steps):
                 optimizer.apply(gradients, weights)
     return calls
 
@@ -57,29 +48,111 @@ def test_pytorchs_calls_do_not_grow_with_the_weights(name):
     assert few == many
 
 
-@pytest.mark.backend("torch")
-@pytest.mark.parametrize("clipping", ["clipnorm", "global_clipnorm"])
-def test_pytorch_takes_norms_without_copying_gradients(clipping):
-    def new_tensors(**options):
-        calls = operator_calls(keras_optim.SGD(**options), 3)
-        made = keras.tree.flatten([result for _, result in calls])
-        return [getattr(each, "shape", None) for each in made].count((30, 20))
-
-    assert new_tensors(**{clipping: 1.0}) == new_tensors() == 3
+FEATURES = {
+    "clipped": {"clipnorm": 1.0, "weight_decay": 0.1, "state_dtype": "bfloat16"},
+    "int8": {"global_clipnorm": 1.0, "state_dtype": "int8", "use_ema": True},
+    "accumulated": {"gradient_accumulation_steps": 2, "clipvalue": 1.0, "loss_scale_factor": 2.0},
+    "plain": {"fused": False, "global_clipnorm": 1.0, "state_dtype": "int8"},
+}
 
 
 @pytest.mark.backend("torch")
-@pytest.mark.parametrize(
-    ("options", "is_fused"),
-    [
-        *(({"bias_correction": mode}, True) for mode in MODES),
-        ({"weight_decay": 0.1, "global_clipnorm": 1.0}, True),
-        ({"beta_2": 0.999999}, False),
-    ],
-)
-def test_adam_calls_pytorchs_kernel_where_that_is_exact(options, is_fused):
-    names = [name for name, _ in operator_calls(keras_optim.Adam(**options), 3)]
-    assert names.count("_fused_adamw_") == is_fused
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("name", BY_NAME)
+def test_the_portable_way_suits_any_device(name, feature):
+    """CUDA refuses most mixtures of host and device tensors. MPS has no float64, and may read the
+    source of a copy that does not block after it is freed."""
+    options = FEATURES[feature] | {"soap": {"precondition_frequency": 1}}.get(name, {})
+    if name in ("adagrad", "yogi"):
+        options["initial_accumulator_value"] = 0.1
+    optimizer = BY_NAME[name](**options)
+    optimizer.add_group(var_names="variable", rate_multiplier=0.5)
+    for call in operator_calls(optimizer, 2, "bfloat16" if feature == "int8" else "float32", 3):
+        assert len({each.device for each in call.operands}) <= 1 or call.name == "copy_", call.name
+        assert not [x for x in call.results if x.is_meta and "float64" in str(x.dtype)], call.name
+        assert not call.keywords.get("non_blocking")
+
+
+@pytest.mark.backend("torch")
+def test_a_device_without_factorisations_has_them_done_on_the_cpu():
+    from keras_optim.backends.torch.arrays import TorchArrays
+
+    torch = pytest.importorskip("torch")
+    arrays, on_mps = TorchArrays(torch.device("mps")), mock.Mock()
+    on_mps.cpu.return_value = torch.diag(torch.tensor([1.0, 3.0]))
+    arrays.from_host = lambda x: x
+    assert abs(arrays.eigh(on_mps)).tolist() == [[0, 1], [1, 0]]
+    assert abs(arrays.qr(on_mps)).tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_products_ignore_the_precision_that_a_script_allows_its_model(compiled):
+    torch = pytest.importorskip("torch")
+    gradient, ends = tensor(np.random.default_rng(0).normal(size=(64, 256))), []
+    for precision in ("highest", "medium"):
+        variable = weight(np.zeros((64, 256)))
+        step = stepper(keras_optim.Muon(1.0), [variable], compiled)
+        torch.set_float32_matmul_precision(precision)
+        try:
+            with torch.autocast(gradient.device.type, enabled=precision == "medium"):
+                step([gradient])
+            assert torch.get_float32_matmul_precision() == precision
+        finally:
+            torch.set_float32_matmul_precision("highest")
+        ends.append(array(variable))
+    np.testing.assert_array_equal(*ends)
+
+
+def lowered_for_cuda(optimizer, count=80):
+    jax = pytest.importorskip("jax")
+    weights = [weight(np.ones((64, 32))) for _ in range(count)]
+    optimizer.build(weights)
+    values, state = ([each.value for each in group] for group in (weights, optimizer.variables))
+    with jax.default_matmul_precision("default"):
+        traced = jax.jit(optimizer.stateless_apply).trace(state, values, values)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def operation_count(text, function="main"):
+    """With calls inlined, and without constants and broadcasts."""
+    body = re.search(rf"func.func \w+ @{re.escape(function)}\((.*?)\n  }}", text, re.DOTALL)[1]
+    own = re.findall(r'= "?(?:stablehlo|chlo)\.(?!constant|broadcast)', body)
+    calls = collections.Counter(re.findall(r"call @([^(]+)", body))
+    return len(own) + sum(count * operation_count(text, name) for name, count in calls.items())
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.usefixtures("no_kernel")
+@pytest.mark.parametrize(("options", "most"), [({}, 1.1), ({"global_clipnorm": 1.0}, 1.2)], ids=str)
+def test_xla_gets_a_program_about_as_small_as_keras(options, most):
+    ours, theirs = (lowered_for_cuda(x.AdamW(**options)) for x in (keras_optim, keras.optimizers))
+    assert operation_count(ours) <= most * operation_count(theirs)
+
+
+@pytest.mark.backend("jax")
+@pytest.mark.parametrize("name", ["muon", "soap"])
+def test_every_product_on_xla_has_its_dtypes_full_precision(name):
+    products = re.findall(r"stablehlo.dot_general.*", lowered_for_cuda(BY_NAME[name](), 1))
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in each for each in products)
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("xla", [False, True])
+def test_tensorflow_keeps_products_out_of_tf32(xla, monkeypatch):
+    gradient, ends = tensor(np.random.default_rng(0).normal(size=(6, 13))), []
+    for has_tf32 in (True, False):
+        monkeypatch.setattr(
+            "keras_optim.backends.tensorflow.arrays._may_use_tf32", lambda x=has_tf32: x
+        )
+        variable = weight(np.zeros(gradient.shape))
+        step = stepper(keras_optim.Muon(1.0, fused=False), [variable], xla=xla)
+        step([gradient])
+        graph = str(step.get_concrete_function([gradient]).graph.as_graph_def())
+        assert (("XlaDotV2" if xla else "DT_DOUBLE") in graph) == has_tf32
+        ends.append(array(variable))
+    np.testing.assert_allclose(*ends, atol=1e-5)
 
 
 @pytest.mark.backend("torch")

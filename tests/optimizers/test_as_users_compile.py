@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.helpers import array, run_python, stepper, tensor, weight
+from keras_optim.optimizers import BY_NAME
+from tests.helpers import array, run_python, stepper, tensor, weight, without_kernels
 from tests.optimizers.reference import Reference
 
 CASES = [
@@ -27,15 +28,12 @@ def gradients_for(options):
 
 
 def compiled_ends():
-    from keras_optim.kernels import support
-    from keras_optim.optimizers import BY_NAME
-
-    support.can_run = lambda graph: False
     for name, options, dtype in CASES:
         variable = weight(START, dtype)
         step = stepper(BY_NAME[name](0.004, **options), [variable], xla=True)
-        for gradient in gradients_for(options):
-            step([tensor(gradient, dtype)])
+        with without_kernels():
+            for gradient in gradients_for(options):
+                step([tensor(gradient, dtype)])
         yield array(variable).tolist()
 
 

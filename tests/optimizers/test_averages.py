@@ -60,6 +60,7 @@ def by_batches(optimizer, epochs):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.oldest
 def test_fit_leaves_the_average_and_every_route_goes_on_exactly(is_wrapped):
     def make():
         return (
@@ -152,6 +153,7 @@ def test_the_callback_needs_an_average():
 
 
 @pytest.mark.parametrize("make", [schedule_free, moving])
+@pytest.mark.oldest
 def test_the_average_is_there_right_after_loading(make):
     saved, loaded = by_batches(make(), 1), small_model(make())
     saved.save_weights("model.weights.h5")

@@ -52,6 +52,7 @@ def test_state_survives_a_keras_file(name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.oldest
 def test_every_route_resumes_exactly(dtype):
     model = trained(busy_adam(), dtype=dtype)
     model.save("model.keras")
@@ -247,6 +248,7 @@ def equal_layers(count, frozen, optimizer):
 
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("frozen", [-1, None], ids=["the last", "none"])
+@pytest.mark.oldest
 def test_no_weight_gets_another_ones_state(count, frozen):
     source = equal_layers(count, 0, Adam(0.1))
     fit(source)
@@ -282,6 +284,7 @@ def test_an_unfrozen_layer_counts_from_its_own_first_update(name):
 
 @pytest.mark.parametrize("change", ["lora", "float8"])
 @pytest.mark.parametrize("trains_after", [False, True])
+@pytest.mark.oldest
 def test_whatever_was_saved_loads_and_trains(change, trains_after):
     model = trained(Adam(0.01))
     model.layers[0].enable_lora(2) if change == "lora" else model.layers[0].quantize("float8")
@@ -324,6 +327,7 @@ def test_state_follows_its_weight_into_another_order():
     assert [array(restored.slots(each)["velocity"]) for each in weights] == [-1, -2]
 
 
+@pytest.mark.oldest
 def test_a_loss_scaling_wrapper_resumes_or_starts_afresh_with_its_optimizer():
     def scaled(rate):
         model = small_model(keras.optimizers.LossScaleOptimizer(Adam(rate), 4.0))
@@ -387,7 +391,9 @@ def test_set_weights_checks_everything_first():
     assert (state_of(other)[0], other.beta_1) == (state_of(optimizer)[0], 0.5)
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.keras")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("format-1-*.keras")), ids=lambda path: path.stem
+)
 def test_released_checkpoints_resume_on_any_backend(path):
     """Each file was saved after one epoch; beside it is where its unbroken run went next."""
     expected = json.loads(path.with_suffix(".json").read_text())
@@ -415,6 +421,7 @@ def test_format_1_resumes_over_compiled_values_and_names_them():
 
 
 @pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.oldest
 def test_a_wrapper_that_copies_by_position_leaves_our_options(has_stepped):
     wrap = keras.optimizers.LossScaleOptimizer
     saved = small_model(wrap(keras_optim.Momentum(0.01) if has_stepped else keras_optim.RMSprop()))

@@ -51,6 +51,7 @@ def stored(values, steps=1, **options):
 @every_way
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), octaves=st.sampled_from([0, 3, 14]), has_signs=st.booleans())
+@pytest.mark.triton
 def test_a_byte_keeps_three_bits_or_more_at_any_scale(seed, octaves, has_signs, way):
     random = np.random.default_rng(seed)
     values = 2.0 ** (random.uniform(0, octaves, (7, 11)) + random.integers(-90, 90))
@@ -62,6 +63,8 @@ def test_a_byte_keeps_three_bits_or_more_at_any_scale(seed, octaves, has_signs, 
 
 @every_way
 @every_storage
+@pytest.mark.oldest
+@pytest.mark.triton
 def test_rounding_is_right_on_average_and_the_same_in_every_way(state_dtype, way):
     values = np.tile([1.003, -0.0171], 2048)
     kept = stored(values, state_dtype=state_dtype, **way)
@@ -163,6 +166,7 @@ def test_a_byte_of_remainder_adds_up_tiny_steps(dtype):
 
 @every_storage
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.oldest
 def test_resuming_is_exact(state_dtype, dtype):
     model = small_model(Adam(0.05, state_dtype=state_dtype, use_ema=True), dtype)
     fit(model)

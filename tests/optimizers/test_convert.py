@@ -48,7 +48,7 @@ def make_weights():
         *[("Muon", {"adam_lr_ratio": 0.5, "adam_weight_decay": 0.2})] * IS_RECENT,
     ],
 )
-@pytest.mark.parametrize("trained", [0, 7])
+@pytest.mark.parametrize("trained", [0, pytest.param(7, marks=pytest.mark.oldest)])
 def test_continues_keras_and_goes_back(name, options, trained):
     theirs, weights = getattr(optimizers, name)(DECAY, **options), make_weights()
     theirs.exclude_from_weight_decay(var_list=weights[1:])
@@ -106,6 +106,7 @@ def test_what_keras_lacks_is_refused_by_name():
 
 
 @pytest.mark.parametrize("wrapper", ["scaled", *["multi"] * hasattr(optimizers, "MultiOptimizer")])
+@pytest.mark.oldest
 def test_wrappers_keep_their_state(wrapper):
     def make():
         if wrapper == "scaled":

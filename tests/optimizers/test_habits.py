@@ -46,6 +46,7 @@ def test_zeroing_the_variables_gives_a_fresh_optimizer(name):
 
 
 @pytest.mark.parametrize("hook", ["update_step", "_clip_gradients"])
+@pytest.mark.oldest
 def test_a_hook_of_keras_step_is_refused_at_once(hook):
     subclass = type("Custom", (Adam,), {hook: lambda self, *arguments: None})
     with pytest.raises(TypeError, match=f"Custom overrides `{hook}`.*`rule"):
@@ -55,6 +56,7 @@ def test_a_hook_of_keras_step_is_refused_at_once(hook):
 @pytest.mark.parametrize(
     "name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Lion", "Ftrl", "Adafactor"]
 )
+@pytest.mark.oldest
 def test_arguments_in_keras_order_mean_what_they_do_there(name):
     theirs = inspect.signature(getattr(keras.optimizers, name)).parameters
     names = list(theirs)[: list(theirs).index("clipnorm")]
@@ -65,12 +67,14 @@ def test_arguments_in_keras_order_mean_what_they_do_there(name):
     assert [config[each] for each in names] == values
 
 
+@pytest.mark.oldest
 def test_the_signature_shows_the_declared_options():
     signature = inspect.signature(keras_optim.AdamW)
     assert str(signature).startswith("(learning_rate=0.001, weight_decay=0.004, beta_1=0.9,")
     assert signature.parameters["bias_correction"].default is True
 
 
+@pytest.mark.oldest
 def test_a_moving_average_on_a_model_that_fit_builds():
     model = keras.Sequential([keras.layers.Dense(3), keras.layers.Dense(1)])
     model.compile(Adam(0.05, use_ema=True, ema_momentum=0.5), "mse")
@@ -79,6 +83,7 @@ def test_a_moving_average_on_a_model_that_fit_builds():
 
 
 @pytest.mark.parametrize("make", [float, np.float32, tensor])
+@pytest.mark.oldest
 def test_any_loss_can_be_scaled(make):
     optimizer = SGD(loss_scale_factor=4.0)
     optimizer.build([weight()])
@@ -87,6 +92,7 @@ def test_any_loss_can_be_scaled(make):
 
 
 @pytest.mark.parametrize("shape", [(300,), (300, 200), (1, 200, 300), ()])
+@pytest.mark.oldest
 def test_a_gradient_of_another_shape_is_an_error_that_names_the_weight(shape):
     variable, optimizer = weight(np.ones((200, 300)), name="table"), Adam()
     optimizer.apply([tensor(np.zeros((200, 300)))], [variable])
@@ -96,6 +102,7 @@ def test_a_gradient_of_another_shape_is_an_error_that_names_the_weight(shape):
 
 
 @pytest.mark.parametrize("way", ["kernel", "portable"], indirect=True)
+@pytest.mark.oldest
 def test_a_gradient_may_be_a_weights_own_memory(way):
     first, second = (weight(np.arange(40000.0).reshape(200, 200) + n) for n in (0, 1))
     starts, optimizer = [array(first), array(second)], SGD(0.25, weight_decay=1.0)
@@ -110,6 +117,7 @@ def test_a_gradient_may_be_a_weights_own_memory(way):
 
 
 @pytest.mark.backend("torch")
+@pytest.mark.oldest
 def test_a_plain_parameter_is_refused_with_advice_that_works():
     torch = pytest.importorskip("torch")
     parameter = torch.nn.Parameter(torch.ones(2))
@@ -120,6 +128,7 @@ def test_a_plain_parameter_is_refused_with_advice_that_works():
 
 
 @pytest.mark.parametrize("accumulation", [None, 3])
+@pytest.mark.oldest
 def test_training_goes_on_past_the_counters_range(accumulation):
     variable, optimizer = weight(0.0), Adam(0.1, 0, 0, gradient_accumulation_steps=accumulation)
     step, counter = (
@@ -132,6 +141,7 @@ def test_training_goes_on_past_the_counters_range(accumulation):
     assert array(variable) == pytest.approx(-1.2 / (accumulation or 1))
 
 
+@pytest.mark.oldest
 def test_an_exclusion_that_matches_nothing_warns():
     optimizer = keras_optim.AdamW()
     optimizer.exclude_from_weight_decay(var_names=["bias", "dense/kernel"])
@@ -139,6 +149,7 @@ def test_an_exclusion_that_matches_nothing_warns():
         optimizer.build(small_model().weights)
 
 
+@pytest.mark.oldest
 def test_a_number_under_a_schedule_rescales_it():
     optimizer, variable = SGD(keras_optim.schedules.linear_warmup(0.4, 4)), weight(0.0)
     step = stepper(optimizer, [variable])
@@ -186,12 +197,14 @@ class TestTensorFlowsOwnCheckpoints:
         assert int(model.optimizer.iterations) == 0
 
 
+@pytest.mark.oldest
 def test_the_decay_of_old_scripts_is_ignored_with_a_warning_as_in_keras():
     with pytest.warns(UserWarning, match="`decay` is ignored"):
         optimizer = keras_optim.SGD(0.1, decay=0.5, name="sgd")
     assert optimizer.get_config() == keras_optim.SGD(0.1, name="sgd").get_config()
 
 
+@pytest.mark.oldest
 def test_values_that_keras_takes_for_off():
     off = {"loss_scale_factor": 0, "ema_overwrite_frequency": 0, "ema_momentum": None}
     assert keras_optim.SGD(**off, name="a").get_config() == keras_optim.SGD(name="a").get_config()

@@ -1,5 +1,6 @@
 """The CPU kernel: that it is what runs, where it must not, and what raw memory could get wrong."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,32 +11,38 @@ from numpy.testing import assert_allclose, assert_array_equal
 import keras_optim
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Backend
-from keras_optim.kernels import support
+from keras_optim.kernels.cpu import arithmetic, platform
 from keras_optim.optimizers import BY_NAME
-from keras_optim.rules.graph import Graph
-from tests.helpers import BACKEND, ROOT, array, run_python, small_model, stepper, tensor, weight
-from tests.optimizers.cases import MATRIX_RULES
+from tests.helpers import (
+    BACKEND,
+    HAS_GPU,
+    ROOT,
+    array,
+    run_python,
+    small_model,
+    stepper,
+    tensor,
+    weight,
+)
+from tests.optimizers.cases import every_optimizer
 
 pytestmark = pytest.mark.skipif(
-    backend.device_name() != "cpu" or not support.can_run(Graph({})), reason="no kernel runs here"
+    HAS_GPU or bool(platform.host().why_unsupported()), reason="no CPU kernel runs here"
 )
 
 
 @pytest.fixture
 def only_kernels(monkeypatch):
-    def refuse(self, work, columns, table):
-        if work.writes:
-            pytest.fail("A weight was updated without the kernel.")
-        return evaluate(self, work, columns, table)
+    def refuse(*_):
+        pytest.fail("An elementwise stage ran without the kernel.")
 
-    evaluate = Backend.evaluate
-    monkeypatch.setattr(Backend, "evaluate", refuse)
+    monkeypatch.setattr(Backend, "_each_weight", refuse)
     if BACKEND == "torch":
-        monkeypatch.setattr("keras_optim.backends.torch.eager.run", pytest.fail)
+        monkeypatch.setattr("keras_optim.backends.torch.foreach.run", refuse)
 
 
 @pytest.mark.usefixtures("only_kernels")
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in MATRIX_RULES])
+@every_optimizer
 def test_training_runs_the_kernel_with_every_feature(name):
     options = {"weight_decay": 0.1, "global_clipnorm": 1.0, "gradient_accumulation_steps": 2}
     optimizer = BY_NAME[name](0.01, use_ema=True, state_dtype="int8", **options)
@@ -43,15 +50,56 @@ def test_training_runs_the_kernel_with_every_feature(name):
     model.train_on_batch(np.ones((2, 4)), np.ones((2, 1)))
     model.train_on_batch(np.ones((2, 4)), np.ones((2, 1)))
     assert int(optimizer.iterations) == 1
+    assert all("compiled CPU kernels" in line for line in optimizer.explain().splitlines())
 
 
 @pytest.mark.usefixtures("only_kernels")
 def test_the_check_above_can_fail():
     with pytest.raises(pytest.fail.Exception, match="without the kernel"):
-        keras_optim.SGD(fused=False).apply([tensor(1.0)], [weight()])
+        keras_optim.SGD(fused=False).apply([tensor([1.0])], [weight([1.0])])
+
+
+@pytest.mark.oldest
+def test_explain_names_the_weights_the_way_and_the_reason():
+    model = small_model()
+    fast, plain = keras_optim.Muon(), keras_optim.Adam(fused=False)
+    for optimizer in (fast, plain):
+        optimizer.build(model.weights)
+    matrices, vectors = fast.explain().splitlines()
+    assert re.match(
+        r"2 weights with 15 numbers \(\S+kernel, \S+kernel\).*kernels, with.*products", matrices
+    )
+    assert re.match(r"2 weights with 4 numbers .*bias.* on cpu: compiled CPU kernels\.$", vectors)
+    assert re.match(r"4 weights .* operations, because `fused=False` is set\.$", plain.explain())
+
+
+def test_a_kernel_that_disagrees_is_not_used(monkeypatch):
+    class Own(keras_optim.Optimizer):
+        def rule(self, gradient, slots, step):
+            return keras_optim.Update(gradient * 1234)
+
+    monkeypatch.setitem(arithmetic._FLOAT_INSTRUCTIONS, "add", "fsub")
+    optimizer, variable = Own(), weight([1.0])
+    with pytest.warns(UserWarning, match="own operations.*disagrees with NumPy about `weight`"):
+        optimizer.apply([tensor([1.0])], [variable])
+    assert array(variable) == 1235
+
+
+@pytest.mark.backend("jax")
+def test_a_jaxlib_that_refuses_our_handler_takes_the_portable_way():
+    code = """
+    import warnings, jax, keras, keras_optim
+    jax.ffi.register_ffi_target = lambda *_, **__: None
+    variable, optimizer = keras.Variable([1.0]), keras_optim.SGD(0.25)
+    with warnings.catch_warnings(record=True) as caught:
+        optimizer.apply([keras.ops.ones(1)], [variable])
+    print(variable.numpy(), len(caught), optimizer.explain())
+    """
+    assert re.match(r"\[0.75\] 1 .*XLA's kernels, because", run_python(code))
 
 
 @pytest.mark.parametrize("size", [0, 1, 31, 32, 33, 65_536, 65_537, 1_000_001])
+@pytest.mark.oldest
 def test_every_element_and_no_other_is_updated(size):
     weights = [weight(np.zeros(n), name=f"w{i}") for i, n in enumerate((3, size, 3))]
     gradients = [np.arange(each.shape[0], dtype="float32") for each in weights]
@@ -60,6 +108,7 @@ def test_every_element_and_no_other_is_updated(size):
         assert_array_equal(array(variable), -gradient)
 
 
+@pytest.mark.oldest
 def test_nan_spreads_and_subnormal_moments_do_not_last():
     optimizer, variable = keras_optim.Adamax(beta_1=0.5), weight([0.0, 0.0])
     for gradient in ([np.nan, 3e-38], [1.0, 0.0]):
@@ -68,6 +117,7 @@ def test_nan_spreads_and_subnormal_moments_do_not_last():
     assert not 0 < array(optimizer.slots(variable)["first_moment"])[1] < 2.0**-126
 
 
+@pytest.mark.oldest
 def test_a_value_that_was_read_before_the_step_keeps_it():
     variable = weight(np.ones(100))
     step = stepper(keras_optim.SGD(1.0), [variable], compiled=BACKEND != "torch")
@@ -76,6 +126,7 @@ def test_a_value_that_was_read_before_the_step_keeps_it():
     assert (array(before).sum(), array(variable).sum()) == (100, 0)
 
 
+@pytest.mark.oldest
 def test_two_threads_step_at_once():
     def train(seed):
         variable, optimizer = weight(np.zeros(1_000_000)), keras_optim.Lamb(0.1)
@@ -94,7 +145,7 @@ def test_forked_loaders_and_a_home_that_cannot_be_written(tmp_path):
     shutil.copytree(
         ROOT / "keras_optim", "keras_optim", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for blocked in ("keras_optim/kernels/__pycache__", "home"):
+    for blocked in ("keras_optim/kernels/cpu/__pycache__", "home"):
         (tmp_path / blocked).touch()
     code = """
     import keras, torch, keras_optim
@@ -125,6 +176,7 @@ def test_pytorch_notices_the_write_and_weights_that_moved():
         assert_array_equal(array(variable), -array(gradient))
 
 
+@pytest.mark.oldest
 @pytest.mark.backend("jax")
 class TestUnderJaxsTransformations:
     @pytest.fixture(autouse=True)
@@ -157,6 +209,7 @@ class TestUnderJaxsTransformations:
 
 @pytest.mark.backend("tensorflow")
 @pytest.mark.parametrize("was_traced", [False, True])
+@pytest.mark.oldest
 def test_a_saved_model_holds_no_op_of_ours(was_traced):
     tf = pytest.importorskip("tensorflow")
     module = tf.Module()

@@ -9,6 +9,8 @@ import pytest
 from keras_optim.interop import keras_internals
 from tests.helpers import BACKEND, fit, small_model, weight
 
+pytestmark = pytest.mark.oldest
+
 IMPORTED = {
     "tensorflow": [
         "tensorflow.compiler.tf2xla.python.xla:optimization_barrier",
@@ -22,7 +24,8 @@ IMPORTED = {
     "torch": [
         "keras.src.backend.common.stateless_scope:in_stateless_scope",
         "torch._C._dynamo.guards:TensorGuards",
-        *(f"torch:_{name}" for name in ("disable_dynamo", "foreach_norm", "fused_adamw_")),
+        *(f"torch:_{name}" for name in ("disable_dynamo", "foreach_norm", "foreach_copy_")),
+        *(f"torch._C:_{name}" for name in ("dispatch_keys", "is_any_autocast_enabled")),
     ],
 }
 ON_OPTIMIZER = """

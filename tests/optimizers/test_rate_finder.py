@@ -18,7 +18,7 @@ def noisy_model(optimizer, noise):
 
 
 @pytest.mark.parametrize("library", [keras_optim, keras.optimizers], ids=["ours", "keras"])
-@pytest.mark.parametrize("has_trained", [False, True])
+@pytest.mark.parametrize("has_trained", [False, pytest.param(True, marks=pytest.mark.oldest)])
 def test_training_goes_on_as_if_nothing_had_happened(library, has_trained):
     # Whoever first builds a model draws a batch for it, and on PyTorch dropout's noise too.
     ends, noise = [], keras.layers.Dropout if has_trained else keras.layers.GaussianNoise

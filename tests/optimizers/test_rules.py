@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import keras_optim
 from keras_optim.optimizers import BY_NAME
-from tests.helpers import BACKEND, array, descend, stepper, tensor, weight, x64
+from tests.helpers import BACKEND, HAS_GPU, array, descend, stepper, tensor, weight, x64
 from tests.optimizers.cases import every_optimizer, every_variant, every_way
 from tests.optimizers.reference import Reference
 
@@ -43,6 +43,30 @@ def follow_reference(name, options, shapes, dtype="float32", steps=9, tolerance=
 @every_way
 def test_follows_the_reference(name, options, way):
     follow_reference(name, options | way, [(5, 7), (5, 7), ()])
+
+
+@pytest.mark.oldest
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["adam", "nadam", "lamb", "muon", "soap", "adafactor", "prodigy"])
+@pytest.mark.parametrize("way", ["kernel", "portable"], indirect=True)
+def test_a_rule_of_each_kind_with_clipping(name, way):
+    follow_reference(name, {"global_clipnorm": 3.0}, [(9, 4), (9, 4), (3,)], steps=3)
+
+
+@pytest.mark.parametrize("shape", [(24, 100), (100, 24), (40, 40)], ids=str)
+@pytest.mark.parametrize(
+    ("ns_dtype", "error"),
+    [(None, 2e-2 if HAS_GPU else 1e-4), ("float16", 2e-2), ("bfloat16", 0.15)],
+)
+def test_muon_in_each_precision(shape, ns_dtype, error):
+    """The singular values fall as a power law, as those of a real momentum do."""
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
+    gradient = left / np.arange(1, 1 + min(shape)) @ right
+    reference = Reference("muon", {}, [np.zeros(shape)], 1.0)
+    reference.apply([gradient])
+    moved = descend(keras_optim.Muon(1.0, ns_dtype=ns_dtype), gradient, start=np.zeros(shape))
+    relative = np.linalg.norm(moved - reference.weights[0]) / np.linalg.norm(reference.weights[0])
+    assert error / 1000 < relative < error
 
 
 @every_optimizer

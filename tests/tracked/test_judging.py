@@ -50,6 +50,7 @@ def test_the_search_finds_the_rate_whatever_the_scale_of_the_loss(store):
         assert list(best(scale)) == pytest.approx(plain, rel=1e-3)
 
 
+@pytest.mark.oldest
 def test_any_metric_can_judge_and_collapse_is_counted(store):
     options = {"learning_rates": [1e-7, 0.01, 0.3, 10], "epochs": 3, "monitor": "accuracy"}
     arms = ["sgd", "sgd:clipvalue=1e-3"]

@@ -34,6 +34,7 @@ def batch_losses(rows, size):
     return [errors[start : start + size].mean() for start in range(0, rows, size)]
 
 
+@pytest.mark.oldest
 def test_each_batchs_own_loss_and_the_epochs_metrics(store):
     model = small_model(keras_optim.Adam(0.0, bias_correction=False), metrics=["mae"])
     logged = Logged(store, model, epochs=2, rows=30, validation_data=regression())
@@ -142,6 +143,7 @@ def test_update_norm_is_the_change_without_decay(store, make):
 
 
 @pytest.mark.parametrize("library", [keras_optim, keras.optimizers], ids=["ours", "stock"])
+@pytest.mark.oldest
 def test_moments_and_the_correction(store, library):
     """With a rate of 0 and one batch, the corrected moments are the gradient and its square."""
     x, y = regression()
@@ -209,6 +211,7 @@ def test_members_of_a_multi_optimizer_are_told_apart(store):
     assert logged["update_norm"][1] == pytest.approx(np.linalg.norm(path[1] - path[0]), rel=1e-4)
 
 
+@pytest.mark.oldest
 def test_a_second_fit_continues_the_users_run(store):
     model = small_model(keras_optim.Adam(0.1))
     with mlflow.start_run():

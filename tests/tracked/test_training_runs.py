@@ -204,6 +204,7 @@ def test_a_model_with_no_call_and_no_targets(store):
     assert_equals_plain_fit(store, result, problem, Trial("adam", 0.05, 0), keras_optim.Adam(0.05))
 
 
+@pytest.mark.oldest
 def test_callbacks_and_weights_act_as_in_fit(store):
     x, y = regression(48)
     labels = (y > 0).astype("float32")

@@ -1,5 +1,6 @@
 """A graph's operations in JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,14 +24,16 @@ class JaxArrays(Arrays):
         first = next(iter(vectors.values()), None)
         if not isinstance(first, jax.core.Tracer):
             return super().scatter_scalars(vectors)
-        # With a visible index, each weight's kernel would differ by it and be compiled anew.
-        indices = self.barrier([jnp.full(1, index, np.int32) for index in range(len(first))])
-        return {
-            name: [
-                jax.lax.gather(x, i, _ONE_ELEMENT, (1,), mode="promise_in_bounds") for i in indices
-            ]
-            for name, x in vectors.items()
-        }
+        # Behind a barrier, all weights of one shape get the same kernel, which is compiled once.
+        # XLA would otherwise put the index into each, or merge those that read the same vectors.
+        own = [self.barrier((np.int32([index]), vectors)) for index in range(len(first))]
+        gather = functools.partial(
+            jax.lax.gather,
+            dimension_numbers=_ONE_ELEMENT,
+            slice_sizes=(1,),
+            mode="promise_in_bounds",
+        )
+        return {name: [gather(each[name], index) for index, each in own] for name in vectors}
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -36,8 +35,10 @@ def why_not(lowered: Lowered, device: torch.device) -> str | None:
 
 
 def _module() -> Any:
-    if importlib.util.find_spec("triton") is None:
-        raise check.KernelError("Triton is not installed")
+    try:
+        importlib.import_module("triton")
+    except ModuleNotFoundError:
+        raise check.KernelError("Triton is not installed") from None
     return importlib.import_module("keras_optim.kernels.gpu.kernel")
 
 

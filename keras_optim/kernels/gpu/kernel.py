@@ -12,18 +12,19 @@ from keras_optim.kernels.gpu import library, source
 from keras_optim.lowering.passes import KernelPlan, Operand, Sharing
 
 
-class _Function:
+class Launchable:
     """Launched through Triton's JIT once, and then directly, which takes a third of the time."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, **options: int) -> None:
         self._function = function
+        self._options = options
         self._compiled: Any = None
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
         if self._compiled is not None:
             self._compiled[grid](*arguments)
         else:  # The interpreter compiles nothing, and returns None.
-            self._compiled = self._function[grid](*arguments, num_warps=source.WARPS)
+            self._compiled = self._function[grid](*arguments, **self._options)
 
 
 def load(text: str) -> dict[str, Any]:
@@ -42,10 +43,10 @@ class GpuKernel:
     def __init__(self, text: str, plan: KernelPlan) -> None:
         module = load(text)
         self._passes = [
-            (_Function(module[f"pass_{number}"]), bool(each.sums))
+            (Launchable(module[f"pass_{number}"], **source.options(plan)), bool(each.sums))
             for number, each in enumerate(plan.passes)
         ]
-        self._add_tiles = _Function(library.add_tiles)
+        self._add_tiles = Launchable(library.add_tiles)
         self._sums = len(plan.sums)
         self._dtype = getattr(tl, plan.number_dtype)
 

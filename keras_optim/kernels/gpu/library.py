@@ -9,6 +9,18 @@ def pointer(address, dtype: tl.constexpr):
     return address.to(tl.int64).to(tl.pointer_type(dtype))
 
 
+# `start` may need 64 bits. Each element's own division takes 32 and no sign, which is cheaper.
+@triton.jit
+def column_of(start, lane, count):
+    return ((start % count).to(tl.uint32) + lane.to(tl.uint32)) % count.to(tl.uint32)
+
+
+@triton.jit
+def row_of(start, lane, inner, count):
+    further = ((start % inner).to(tl.uint32) + lane.to(tl.uint32)) // inner.to(tl.uint32)
+    return ((start // inner % count).to(tl.uint32) + further) % count.to(tl.uint32)
+
+
 @triton.jit
 def sign(x):
     return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x)).to(x.dtype)

@@ -12,10 +12,20 @@ from keras_optim.rules.node import Node
 from keras_optim.rules.operations import BLOCK_SIZE, NUMBER, Kind
 
 _INFIX = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/",
-    "less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=",
-    "bitwise_and": "&", "bitwise_or": "|", "logical_and": "&", "logical_or": "|",
-    "left_shift": "<<", "right_shift": ">>",
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "less": "<",
+    "less_equal": "<=",
+    "equal": "==",
+    "not_equal": "!=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "logical_and": "&",
+    "logical_or": "|",
+    "left_shift": "<<",
+    "right_shift": ">>",
 }
 _SPELLINGS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
@@ -37,20 +47,28 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from keras_optim.kernels.gpu.library import from_bfloat16, pointer, remainder, sign, to_bfloat16
+from keras_optim.kernels.gpu.library import (
+    column_of, from_bfloat16, pointer, remainder, row_of, sign, to_bfloat16
+)
 """
 #: `table` holds rows with a number for each weight: see `TABLE_ROWS`. `owners` holds each tile's
 #: weight. `gradients` and `settings` change with every step.
 _ARGUMENTS = ("table", "owners", "weights", "tiles", "gradients", "settings", "sums", "partials")
 #: After these comes a row of addresses for each operand that is a variable.
 TABLE_ROWS = ("size", "first_tile")
-WARPS = 4
+#: A partial or misaligned tile is done in pieces of this size, which keeps that code small.
+_EDGE_PIECE = 256
 
 
 def tile_size(plan: KernelPlan) -> int:
     """The narrower a kernel's numbers, the more each thread takes, to keep memory as busy."""
     widths = [each.item_size for each in plan.operands if each.access == Access.ELEMENT]
-    return 4096 if sum(widths) <= 8 and not plan.has_blocks else 2048 if plan.has_blocks else 1024
+    return 2048 if plan.has_blocks or sum(widths) <= 8 else 1024
+
+
+def options(plan: KernelPlan) -> dict[str, int]:
+    """For Triton's compiler."""
+    return {"num_warps": 4}
 
 
 def variables_of(plan: KernelPlan) -> list[Operand]:
@@ -76,18 +94,17 @@ class _Source:
             expression = self._expression(node)
             self._names[node] = f"v{len(self._names)}"
             self._lines.append(f"{self._names[node]} = {expression}")
-        for node in own.sums:
-            term = self._names[node.operands[0]]
-            term = f"{term} * {term}" if node.op == "squares" else term
-            total = f"tl.sum(tl.where(is_live, {term}, 0.0)).to({self._type(NUMBER)})"
-            for row in plan.rows_of(node):
-                start = f"pointer(partials, {self._type(NUMBER)}) + {row} * tiles"
-                self._lines.append(f"tl.store({start} + tl.program_id(0), {total})")
+        self._sums = own.sums
         for name, node in own.writes.items():
             address, mask = self._address(plan.index_of(name))
             self._lines.append(
                 f"tl.store({address}, {self._names[node]}, {mask} if EDGE else None)"
             )
+        for index, node in enumerate(own.sums):
+            term = self._names[node.operands[0]]
+            term = f"{term} * {term}" if node.op == "squares" else term
+            total = f"tl.sum(tl.where(is_live, {term}, 0.0)).to({self._type(NUMBER)})"
+            self._lines.append(f"total_{index} += {total}")
 
     def _type(self, dtype: str) -> str:
         names = {NUMBER: self._plan.number_dtype, "bool": "int1", "bfloat16": "int16"}
@@ -105,6 +122,9 @@ class _Source:
                 return self._number("sums", self._plan.rows_of(node)[0])
         operands = [self._names[each] for each in node.operands]
         match node.op:
+            case "lift" if node.operands[0].dtype == node.dtype == "bool":
+                # The interpreter would broadcast a scalar truth value as a float.
+                return f"{operands[0]}.to(tl.int32) != tl.zeros([1, 1], tl.int32)"
             case "cast" | "round" | "lift":
                 return self._cast(operands[0], node.operands[0].dtype, node.dtype)
             case "bitcast":
@@ -146,16 +166,9 @@ class _Source:
             case Access.BLOCK:
                 return f"{start} + start // {BLOCK_SIZE} + block", f"block * {BLOCK_SIZE} < live"
             case Access.COLUMN:
-                count = f"count_{index}.to(tl.int32)"
-                return (
-                    f"{start} + ((start % count_{index}).to(tl.int32) + lane) % {count}",
-                    "is_live",
-                )
+                return f"{start} + column_of(start, lane, count_{index})", "is_live"
             case Access.ROW:
-                inner, count = (f"{name}_{index}" for name in ("inner", "count"))
-                row = f"((start % {inner}).to(tl.int32) + lane) // {inner}.to(tl.int32)"
-                first = f"(start // {inner} % {count}).to(tl.int32)"
-                return f"{start} + ({first} + {row}) % {count}.to(tl.int32)", "is_live"
+                return f"{start} + row_of(start, lane, inner_{index}, count_{index})", "is_live"
         # Without the hint, an address from a table gets 4-byte loads in place of 16-byte ones.
         start = f"(address_{index} + start * {operand.item_size}).to(tl.pointer_type({kind}))"
         return f"({start} if EDGE else tl.multiple_of({start}, 16)) + lane", "is_live"
@@ -176,19 +189,32 @@ class _Source:
                 source = f"tl.load(pointer(table, tl.int64) + {row} * weights + weight)"
             addresses.append(f"address_{index} = {source}")
         wide = [f"address_{i}" for i, x in enumerate(plan.operands) if x.access == Access.ELEMENT]
-        given = ["weights", "tiles", "settings", "sums", "partials", "weight", "size", "start"]
-        given += [*repeats, *(f"address_{index}" for index in range(len(plan.operands)))]
-        blocks, indent = tile // BLOCK_SIZE, "\n    "
+        totals = [f"total_{index}" for index in range(len(self._sums))]
+        given = ["weights", "settings", "sums", "weight", "size", "start", *totals, *repeats]
+        shared = ", ".join([*given, *(f"address_{index}" for index in range(len(plan.operands)))])
+        number_type, indent = self._type(NUMBER), "\n    "
+        partials = f"pointer(partials, {number_type}) + tl.program_id(0)"
+        stores = [
+            f"tl.store({partials} + {row} * tiles, {total})"
+            for node, total in zip(self._sums, totals, strict=True)
+            for row in plan.rows_of(node)
+        ]
+
+        def call(elements: int, is_edge: bool) -> str:
+            results = f"{', '.join(totals)} = " if totals else ""
+            return f"{results}tile_{number}({shared}, {elements // BLOCK_SIZE}, {is_edge})"
+
         # A mask stops wide loads, so only a tile that is partial or misaligned gets one.
         return f"""
 
 @triton.jit
-def tile_{number}({", ".join(given)}, EDGE: tl.constexpr):
-    block = tl.arange(0, {blocks})[:, None]
+def tile_{number}({shared}, BLOCKS: tl.constexpr, EDGE: tl.constexpr):
+    block = tl.arange(0, BLOCKS)[:, None]
     lane = block * {BLOCK_SIZE} + tl.arange(0, {BLOCK_SIZE})[None, :]
-    live = tl.minimum(size - start, {tile}).to(tl.int32)
-    is_live = lane < live if EDGE else tl.full([{blocks}, {BLOCK_SIZE}], 1, tl.int1)
+    live = tl.minimum(size - start, BLOCKS * {BLOCK_SIZE}).to(tl.int32)
+    is_live = lane < live if EDGE else tl.full([BLOCKS, {BLOCK_SIZE}], 1, tl.int1)
     {indent.join(self._lines)}
+    {"return " + ", ".join(totals) if totals else ""}
 
 
 @triton.jit(do_not_specialize={arguments})
@@ -196,11 +222,15 @@ def pass_{number}({", ".join(f"{name}: tl.int64" for name in arguments)}):
     weight = tl.load(pointer(owners, tl.int32) + tl.program_id(0))
     size = tl.load(pointer(table, tl.int64) + weight)
     start = (tl.program_id(0) - tl.load(pointer(table, tl.int64) + weights + weight)) * {tile}
-    {indent.join(addresses)}
+    {indent.join([*addresses, *(f"{each} = tl.zeros([], {number_type})" for each in totals)])}
     if (start + {tile} <= size) & (({" | ".join(wide)}) % 16 == 0):
-        tile_{number}({", ".join(given)}, False)
+        {call(tile, False)}
     else:
-        tile_{number}({", ".join(given)}, True)
+        stop = tl.minimum(start + {tile}, size)
+        while start < stop:
+            {call(_EDGE_PIECE, True)}
+            start += {_EDGE_PIECE}
+    {indent.join(stores)}
 """
 
 

@@ -1,7 +1,7 @@
 """Steps on a GPU, at the sizes of real models, beside Keras and whichever peers are installed."""
 
 import gc
-import importlib
+import importlib.util
 import math
 import statistics
 
@@ -68,29 +68,24 @@ def _row(label, name, options, dtype="float32", model="GPT-2 small"):
     return measured.get("ours"), measured.get("Keras"), measured.get(peer), peer
 
 
-def gpu(names):
-    if not hasattr(driver, "GPU_PEERS"):
-        print("\nThe GPU benchmark is for PyTorch and JAX.")
-        return
-    labels = [label for label in driver.GPU_ROWS or ROWS if ROWS[label][0] in names]
-    rows, ratios = [], []
+def _rows(labels):
+    ratios = []
     for label in labels:
         ours, theirs, peer, peer_name = _row(label, *ROWS[label])
         times = [f"{each[1] * 1e3:.3g}" if each else "" for each in (ours, theirs, peer)]
         ratios += [ours[1] / peer[1]] if peer else []
         row = [label, *times, f"{ratios[-1]:.2f}" if peer else "", f"`{peer_name}`" if peer else ""]
         row += [f"{ours[2] * 1e3:.2f}", str(math.ceil(ours[3] / 1e6))]
-        rows.append(row + [f"{each[0]:.1f}" if each else "" for each in (ours, theirs)])
-    mean = f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
-    rows.append(["geometric mean", "", "", "", mean, *[""] * 5])
-    header = [
-        "step",
-        "ours, ms",
-        "Keras, ms",
-        "peer, ms",
-        "ours ÷ peer",
-        "peer",
-        "our host time, ms",
-    ]
-    header += ["our scratch, MB", "our first step, s", "Keras' first step, s"]
-    table(f"A step on {BACKEND}, with GPT-2 small's weights unless stated", header, rows)
+        yield row + [f"{each[0]:.1f}" if each else "" for each in (ours, theirs)]
+    if ratios:
+        yield ["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", *[""] * 5]
+
+
+def gpu(names):
+    if not hasattr(driver, "GPU_PEERS"):
+        print("\nThe GPU benchmark is for PyTorch and JAX.")
+        return
+    labels = [label for label in driver.GPU_ROWS or ROWS if ROWS[label][0] in names]
+    header = ["step", "ours, ms", "Keras, ms", "peer, ms", "ours ÷ peer", "peer"]
+    header += ["our host time, ms", "our scratch, MB", "our first step, s", "Keras' first step, s"]
+    table(f"A step on {BACKEND}, with GPT-2 small's weights unless stated", header, _rows(labels))

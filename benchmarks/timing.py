@@ -1,8 +1,9 @@
 """Interleaved timing, so that a slow moment of the machine hits every contender alike."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -28,9 +29,9 @@ def race(
     return {name: statistics.median(each[burst:]) for name, each in times.items()}
 
 
-def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+def table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
     print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(row) + " |", flush=True)
 
 

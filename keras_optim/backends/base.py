@@ -305,8 +305,9 @@ class Backend(ABC):
         known = {name: inputs[name] for name in stage.temporaries}
         known.update({name: arrays.from_host(table.shared[name]) for name in stage.shared})
         for name, vector in self.prepare(lowered, stage, table).items():
-            stays = name in stage.host_settings
-            known[name] = vector if stays else arrays.from_host(vector, lowered.layout.dtype)
+            if name not in stage.host_settings:
+                vector = arrays.from_host(vector, lowered.layout.dtype)
+            known[name] = vector[0] if name in stage.uniform_settings else vector
         return arrays, stage.scalars_program.run(arrays, known)
 
     def _each_weight(

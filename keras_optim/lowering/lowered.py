@@ -20,6 +20,8 @@ class TableLayout(NamedTuple):
 
     names: tuple[str, ...]
     dtype: str
+    #: The rows that hold one number for all weights.
+    uniform: tuple[str, ...] = ()
 
 
 class Stage:
@@ -49,6 +51,11 @@ class Stage:
         self.setting_rows = {name: layout.names.index(name) for name in self.settings_graph.inputs}
         self.host_settings = tuple(
             name for name, node in self.settings_graph.outputs.items() if node.op == "on_host"
+        )
+        self.uniform_settings = tuple(
+            name
+            for name, node in self.settings_graph.outputs.items()
+            if is_elementwise and set(Graph({name: node}).inputs) <= set(layout.uniform)
         )
         scalars, body = self.prepared_graph.split(_is_known_early, "scalar")
         #: Computes the scalars that need no sum of this stage, for all weights at once.

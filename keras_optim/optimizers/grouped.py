@@ -11,10 +11,7 @@ from keras_optim.backends.base import Variable, path_of
 from keras_optim.optimizers.tunable import Tunable
 from keras_optim.rules import options
 from keras_optim.state.groups import Group, Members, short_path
-from keras_optim.state.settings import Membership
-
-#: Live, but one value serves all weights.
-_UNGROUPED = ("global_clipnorm", "loss_scale_factor")
+from keras_optim.state.settings import UNGROUPED, Membership
 
 
 class Grouped(Tunable):
@@ -81,7 +78,7 @@ class Grouped(Tunable):
         settings, patterns = self._settings, options.check_patterns("var_names", var_names or ())
         if not weights and not patterns:
             raise ValueError("A group needs weights in `var_list`, or patterns in `var_names`.")
-        allowed = [k for k, each in settings.options.items() if each.width and k not in _UNGROUPED]
+        allowed = [k for k, each in settings.options.items() if each.width and k not in UNGROUPED]
         for key in values.keys() - set(allowed):
             hint = "Use `rate_multiplier`" if key in ("learning_rate", "lr") else "It can have"
             raise ValueError(f"A group can't have its own `{key}`. {hint}: {', '.join(allowed)}.")

@@ -15,6 +15,8 @@ IS_SET = "is_set"
 RATE_MULTIPLIER = "rate_multiplier"
 #: The learning rate in the weights' precision, where Keras' variable for it has less.
 TYPED_RATE = "typed_rate"
+#: Live options that have one value for all weights.
+UNGROUPED = ("global_clipnorm", "loss_scale_factor")
 _OWN_LINES = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
 #: Keras' wrappers copy variables from a file by position, and raise where a shape differs. So the
 #: variable has this many lines, whatever the algorithm.

@@ -9,6 +9,7 @@ from keras_optim.rules.operations import HALVES, Kind, Shape, Type, block_count
 
 #: The line of the table that holds the update's number, modulo what float32 counts exactly.
 PHASE, PHASES = "phase", 2**24
+_NAN = 0x7FC00000
 
 
 def working_dtype(dtype: str) -> str:
@@ -108,8 +109,8 @@ class Bfloat16(Plain):
 
     def store(self, value: Node) -> dict[str, Node]:
         value = cast(value, "float32")
-        rounded = _from_bits((_bits(value) + (self._noise() >> 15)) & -65536)
-        return {self.name: cast(ops.where(value == value, rounded, value), "bfloat16")}
+        bits = ops.where(value == value, _bits(value) + (self._noise() >> 15), _NAN)
+        return {self.name: nodes.convert("bitcast", cast(bits >> 16, "int16"), "bfloat16")}
 
 
 class Blocks(Plain):
@@ -142,17 +143,20 @@ class Blocks(Plain):
         return apply("spread", block, self.main)
 
     def load(self) -> Node:
-        header, byte = cast(self._header, "int32"), cast(self.main, "int32")
+        # Read as signed, a byte fills the upper bits with its own highest one.
+        header = cast(self._header, "int32")
+        byte = cast(nodes.convert("bitcast", self.main, "int8"), "int32")
         dropped = (header & 3) + (header >> 14) + self._LEAST_DROPPED
         levels = 255 - ((header & 4) << 5)
         origin = ((header & 0x3FF8) << 17) - (levels << dropped)
         level = byte & self._spread(levels)
         size = ops.where(level == 0, 0, (level << self._spread(dropped)) + self._spread(origin))
-        return cast(_from_bits(size | ((byte - level) << 24)), self.compute_dtype)
+        sign = byte & self._spread((header & 4) << 29)
+        return cast(_from_bits(size | sign), self.compute_dtype)
 
     def store(self, value: Node) -> dict[str, Node]:
         bits = _bits(cast(value, "float32"))
-        size, sign = ops.minimum(bits & 0x7FFFFFFF, 0x7FC00000), (bits >> 24) & 128
+        size, sign = ops.minimum(bits & 0x7FFFFFFF, _NAN), (bits >> 24) & 128
         coarsest = 2**self._MOST_DROPPED
         top = (apply("block_max", size) + (coarsest - 1)) & -coarsest
         # The subtraction wraps around for every size but 0, which therefore never wins.

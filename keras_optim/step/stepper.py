@@ -1,5 +1,6 @@
 """Takes steps. It is handed a traced rule, a state and a rate, and knows no optimizer."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ from keras_optim.state.state import Parameter, State
 from keras_optim.step.plan import Plan, Planner, RowUpdate
 from keras_optim.step.recipe import Recipe
 from keras_optim.step.table import Tables
+
+
+#: The property would be a Python call for each weight on each step.
+_constraint_of = operator.attrgetter("_constraint")
 
 
 class Selection:
@@ -64,7 +69,7 @@ class Stepper:
         _remember(self._selections, places, Selection(parameters))
 
     def _plan(self, selection: Selection, forms: tuple[str | None, ...]) -> Plan:
-        constraints = [weight.constraint for weight in selection.weights]
+        constraints = list(map(_constraint_of, selection.weights))
         key: Any = forms
         if constraints.count(None) < len(constraints):
             key = (key, tuple(each is None for each in constraints))

@@ -7,7 +7,7 @@ from keras_optim.backends.base import Tensor
 from keras_optim.backends.job import Table
 from keras_optim.lowering.lowered import TableLayout
 from keras_optim.state.rate import Rate
-from keras_optim.state.settings import RATE_MULTIPLIER, TYPED_RATE
+from keras_optim.state.settings import RATE_MULTIPLIER, TYPED_RATE, UNGROUPED
 from keras_optim.state.state import State
 from keras_optim.state.storage import PHASE, PHASES
 
@@ -25,7 +25,8 @@ class Tables:
             *state.flags,
             *(f"kept.{name}" for name in state.kept if not state.shares_kept),
         )
-        self.layout = TableLayout((*state.settings.lines, *self._lines), state.dtype)
+        uniform = (*(f"{name}.0" for name in UNGROUPED), "rate", "updates", PHASE, "overwrites")
+        self.layout = TableLayout((*state.settings.lines, *self._lines), state.dtype, uniform)
 
     def line(self, table: Table, name: str) -> Tensor:
         return table.settings[self.layout.names.index(name)]

@@ -107,9 +107,12 @@ def test_products_ignore_the_precision_that_a_script_allows_its_model(compiled):
 def lowered_for_cuda(optimizer, count=80):
     jax = pytest.importorskip("jax")
     weights = [weight(np.ones((64, 32))) for _ in range(count)]
-    optimizer.build(weights)
-    values, state = ([each.value for each in group] for group in (weights, optimizer.variables))
-    with jax.default_matmul_precision("default"):
+    with (
+        mock.patch("jax.default_backend", return_value="gpu"),
+        jax.default_matmul_precision("default"),
+    ):
+        optimizer.build(weights)
+        values, state = ([x.value for x in group] for group in (weights, optimizer.variables))
         traced = jax.jit(optimizer.stateless_apply).trace(state, values, values)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -123,7 +126,6 @@ def operation_count(text, function="main"):
 
 
 @pytest.mark.backend("jax")
-@pytest.mark.usefixtures("no_kernel")
 @pytest.mark.parametrize(("options", "most"), [({}, 1.1), ({"global_clipnorm": 1.0}, 1.2)], ids=str)
 def test_xla_gets_a_program_about_as_small_as_keras(options, most):
     ours, theirs = (lowered_for_cuda(x.AdamW(**options)) for x in (keras_optim, keras.optimizers))

@@ -42,7 +42,7 @@ ELEMENTWISE = [
     *(nodes.convert("round", X, dtype) for dtype in ("float16", "bfloat16")),
     *(nodes.convert("bitcast", X, "int32") >> 16, cast(INTEGERS & 255, "uint8")),
     *(apply("position", X), apply("spread", apply("block_max", INTEGERS), X)),
-    *(apply("fill", X, nodes.lift(SETTING, X.type, "float32")), X / ops.norm(X) + ops.mean(Y)),
+    *(apply("fill", X, nodes.lift(SETTING, X.type, "float32")), X / ops.norm(X) * ops.mean(abs(Y))),
 ]
 SHAPED = [
     *(X.T + Y, X @ Y, ops.matmul_add(X, Y, X, 2.0, -3.0), ops.identity(X) + Y),

@@ -31,7 +31,7 @@ IMPORTED = {
 ON_OPTIMIZER = """
     _check_variables_are_known _exclude_from_weight_decay _exclude_from_weight_decay_pattern
     _get_variable_index _iterations _learning_rate _variables
-    _trainable_variables _trainable_variables_indices _var_key _iterations._value
+    _trainable_variables _trainable_variables_indices _var_key _iterations._value _iterations._constraint
 """
 ON_MODEL = {
     "tensorflow": "distribute_strategy.extended._in_multi_worker_mode",

@@ -52,7 +52,9 @@ def test_cpu_kernels_compile_and_call_only_what_the_system_has(target):
         module.verify()
         listing = target.machine().emit_assembly(module)
         defined = re.findall(r"^_?([\w.]+):", listing, re.MULTILINE)
-        used = re.findall(r"(?:movabsq\s+\$|:abs_g0_nc:|adrp\s+\w+, |\sbl\s+)_?([a-zA-Z]\w+)", listing)
+        used = re.findall(
+            r"(?:movabsq\s+\$|:abs_g0_nc:|adrp\s+\w+, |\sbl\s+)_?([a-zA-Z]\w+)", listing
+        )
         called |= set(used) - set(defined)
     threads = {"CreateThread", "WaitForSingleObject", "CloseHandle"}
     threads = threads if "windows" in target.triple else {"pthread_create", "pthread_join"}

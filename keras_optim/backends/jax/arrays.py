@@ -35,6 +35,14 @@ class JaxArrays(Arrays):
         )
         return {name: [gather(each[name], index) for index, each in own] for name in vectors}
 
+    def squares(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
+        if not keepdims:
+            return super().squares(x, axes)
+        # XLA would store the squares, if sums along two different axes shared them.
+        every = list(range(x.ndim))
+        kept = [axis for axis in every if axis - x.ndim not in axes]
+        return jnp.expand_dims(jnp.einsum(x, every, x, every, kept, precision="highest"), axes)
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")
 

@@ -17,7 +17,7 @@ class KernelLaunch:
         self, job: Job, stage: Stage, plan: KernelPlan, tensors: TensorLists, device: torch.device
     ) -> None:
         self.job, self.stage, self.plan, self.device = job, stage, plan, device
-        self._written = [tensor for name in stage.writes for tensor in tensors[name]]
+        self._written = tensors["weight"] if "weight" in stage.writes else []
         self._others = [each for each in plan.operands if each.sharing != Sharing.OWN]
 
     def __call__(

@@ -66,7 +66,11 @@ class _Function(Arithmetic):
         self._lane = numbers(range(lanes))
         live = self.spread(self.emit("trunc i64 %live to i32", "int32"), lanes)
         self._is_live = self.binary("less", self._lane, live)
-        self._compute([node for node in own.nodes if node.is_scalar or node.op == "lift"])
+        self._compute([node for node in own.nodes if node.is_scalar])
+        # A vector of truth values that is kept across the loop would be unpacked on every trip.
+        lifts = [node for node in own.nodes if node.op == "lift" and node.kind == Kind.TENSOR]
+        masks = {node: self._mask(node.operands[0]) for node in lifts if node.dtype == "bool"}
+        self._compute([node for node in lifts if node not in masks])
 
         self.lines += ["br label %entry", "entry:", "br label %loop", "loop:"]
         self.lines.append("%block = phi i64 [0, %entry], [%next, %latch]")
@@ -77,6 +81,7 @@ class _Function(Arithmetic):
                 f"{name} = phi {total.type} [zeroinitializer, %entry], [{name}.next, %latch]"
             )
         self.lines += ["%index = add i64 %first, %block", f"%start = mul i64 %index, {lanes}"]
+        self._values |= {node: self.binary("less", mask, 0) for node, mask in masks.items()}
         self._compute(own.nodes)
         for node, total in zip(own.sums, totals, strict=True):
             self.lines.append(f"{total.text}.next = fadd {total}, {self._term(node).text}")
@@ -92,6 +97,10 @@ class _Function(Arithmetic):
             for row in plan.rows_of(node):
                 earlier = self.load("%partial", row, "float64")
                 self.store(self.binary("add", earlier, added), "%partial", row)
+
+    def _mask(self, condition: Node) -> Value:
+        is_true = self.cast(self._values[condition], "bool")
+        return self.spread(self.convert("sext", is_true, "int32"), self._lanes)
 
     def _lanes_of(self, node: Node) -> int:
         return self._lanes if node.kind == Kind.TENSOR else 1

@@ -1,6 +1,8 @@
 """Learning-rate schedules. `step` counts finished updates from 0, never micro-batches."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -71,9 +73,7 @@ class _Derived(Schedule):
     def __init__(self, learning_rate: Any, **settings: Any) -> None:
         self.learning_rate = rate.check(learning_rate)
         self.settings = settings
-
-    def base(self, step: Any) -> Any:
-        return _value_at(self.learning_rate, step)
+        self.base = _as_function(self.learning_rate)
 
     def get_config(self) -> dict[str, Any]:
         config = {"learning_rate": self.learning_rate, **self.settings}
@@ -84,8 +84,13 @@ class _Derived(Schedule):
         return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
 
 
-def _value_at(source: Any, step: Any) -> Any:
-    return rate.Rate(source).at(step) if callable(source) else source
+def _as_function(source: Any) -> Callable[[Any], Any]:
+    """Made once, since `torch.compile` can't follow the look at a function's signature."""
+    return rate.Rate(source).at if callable(source) else functools.partial(_constant, source)
+
+
+def _constant(value: float, _step: Any) -> float:
+    return value
 
 
 @_register
@@ -137,6 +142,7 @@ class Scaled(_Derived):
         super().__init__(
             learning_rate, factor=factor if callable(factor) else checks.real("factor", factor)
         )
+        self._factor = _as_function(self.settings["factor"])
 
     def __call__(self, step: Any) -> Any:
-        return ops.multiply(self.base(step), _value_at(self.settings["factor"], step))
+        return ops.multiply(self.base(step), self._factor(step))

@@ -17,8 +17,6 @@ Launch = Callable[[Sequence[Operand], int, list[np.ndarray], dict[str, np.ndarra
 
 _WEIGHTS = 2
 _REPETITIONS = {Access.ROW: (45, 3), Access.COLUMN: (1, 45)}
-#: A fused multiply-add can tip a comparison or a rounding, so a few values may differ outright.
-_TOLERANCE, _SHARE_ALLOWED_TO_DIFFER = 1e-3, 0.01
 _warned: set[str] = set()
 
 
@@ -110,11 +108,13 @@ def _inputs(
 
 
 def _agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
+    """A fused multiply-add can tip a comparison or a rounding, so a few values may differ outright.
+
+    The inputs are near 1, so after a cancellation a value's error is that of 1 and not its own.
+    Integers hold such values in the finest units, and so differ most often.
+    """
     is_float = "float" in actual.dtype.name
+    absolute = 1 if not is_float else 1e-5 if actual.ndim else 1e-3
     actual, expected = (np.asarray(each, "float64") for each in (actual, expected))
-    # A sum of terms near 1 may cancel, so its error is judged against 1.
-    finite = np.abs(expected[np.isfinite(expected)])
-    scale = 1.0 if expected.ndim == 0 else np.median(finite) if finite.size else 0.0
-    tolerances = (_TOLERANCE, _TOLERANCE * scale) if is_float else (0, 1)
-    is_close = np.isclose(actual, expected, *tolerances, equal_nan=True)
-    return bool(np.mean(~is_close) <= _SHARE_ALLOWED_TO_DIFFER)
+    is_close = np.isclose(actual, expected, 1e-3 * is_float, absolute, equal_nan=True)
+    return bool(np.mean(~is_close) <= (0.01 if is_float else 0.1))

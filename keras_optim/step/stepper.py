@@ -1,6 +1,5 @@
 """Takes steps. It is handed a traced rule, a state and a rate, and knows no optimizer."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,6 @@ from keras_optim.state.state import Parameter, State
 from keras_optim.step.plan import Plan, Planner, RowUpdate
 from keras_optim.step.recipe import Recipe
 from keras_optim.step.table import Tables
-
-
-#: The property would be a Python call for each weight on each step.
-_constraint_of = operator.attrgetter("_constraint")
 
 
 class Selection:
@@ -69,7 +64,8 @@ class Stepper:
         _remember(self._selections, places, Selection(parameters))
 
     def _plan(self, selection: Selection, forms: tuple[str | None, ...]) -> Plan:
-        constraints = list(map(_constraint_of, selection.weights))
+        # The public property would be a Python call for each weight on each step.
+        constraints = [weight._constraint for weight in selection.weights]  # noqa: SLF001
         key: Any = forms
         if constraints.count(None) < len(constraints):
             key = (key, tuple(each is None for each in constraints))

@@ -12,7 +12,7 @@ from tests.optimizers.reference import Reference
 CASES = [
     ("adam", {"weight_decay": 0.1, "global_clipnorm": 1.0, "use_ema": True}, "float32"),
     ("momentum", {"gradient_accumulation_steps": 2, "clipnorm": 1.0}, "bfloat16"),
-    ("muon", {}, "float32"),
+    ("muon", {"ns_dtype": "float32"}, "float32"),
 ]
 START = np.ones((4, 4))
 #: One's square overflows, and the steps are smaller than bfloat16's spacing.
@@ -24,7 +24,7 @@ GRADIENTS = (
 
 
 def gradients_for(options):
-    return GRADIENTS if options else GRADIENTS[1:]
+    return GRADIENTS[1:] if "ns_dtype" in options else GRADIENTS
 
 
 def compiled_ends():

@@ -186,6 +186,7 @@ def test_one_edited_element_is_kept_and_the_average_starts_from_it():
 
 @pytest.mark.backend("jax")
 def test_a_second_swap_compiles_nothing(caplog):
+    pytest.importorskip("jax").clear_caches()
     model = by_batches(schedule_free(), 1)
     counts = []
     for _ in range(2):

@@ -120,7 +120,7 @@ def test_a_gradient_may_be_a_weights_own_memory(way):
 @pytest.mark.oldest
 def test_a_plain_parameter_is_refused_with_advice_that_works():
     torch = pytest.importorskip("torch")
-    parameter = torch.nn.Parameter(torch.ones(2))
+    parameter = torch.nn.Parameter(keras.ops.ones(2))
     with pytest.raises(ValueError, match=r"Parameter.*keras\.Variable"):
         SGD(0.5).apply([torch.ones(2)], [parameter])
     SGD(0.5).apply([torch.ones(2)], [keras.Variable(parameter)])

@@ -63,9 +63,11 @@ def test_a_step_is_a_launch_a_pass_and_one_small_copy(name, options, launches, c
 
     weights, gradients = problem(count)
     optimizer = BY_NAME[name](**options)
-    optimizer.apply(gradients, weights)
     spy = mock.patch.object(Launchable, "__call__", autospec=True, side_effect=Launchable.__call__)
     with spy as launched, recorded_operators() as calls:
+        optimizer.apply(gradients, weights)
+        launched.reset_mock()
+        calls.clear()
         optimizer.apply(gradients, weights)
     names = [call.name for call in calls]
     assert launched.call_count == launches

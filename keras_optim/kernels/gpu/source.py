@@ -62,13 +62,15 @@ _EDGE_PIECE = 256
 
 def tile_size(plan: KernelPlan) -> int:
     """The narrower a kernel's numbers, the more each thread takes, to keep memory as busy."""
+    if plan.has_blocks:
+        return 512
     widths = [each.item_size for each in plan.operands if each.access == Access.ELEMENT]
-    return 2048 if plan.has_blocks or sum(widths) <= 8 else 1024
+    return 2048 if sum(widths) <= 8 else 1024
 
 
 def options(plan: KernelPlan) -> dict[str, int]:
-    """For Triton's compiler."""
-    return {"num_warps": 4}
+    """For Triton's compiler. With int8 state, lone warps are fastest: none waits for another."""
+    return {"num_warps": 1 if plan.has_blocks else 4}
 
 
 def variables_of(plan: KernelPlan) -> list[Operand]:

@@ -3,6 +3,8 @@ from . import schedules as schedules
 from . import studies as studies
 from . import tracking as tracking
 from .callbacks import AveragedWeights as AveragedWeights
+from .core.matrix_optimizer import MatrixOptimizer as MatrixOptimizer
+from .core.optimizer import Optimizer as Optimizer
 from .interop.keras_source import from_keras as from_keras
 from .interop.keras_target import to_keras as to_keras
 from .interop.torch_source import from_torch as from_torch
@@ -28,8 +30,6 @@ from .optimizers import RAdam as RAdam
 from .optimizers import RMSprop as RMSprop
 from .optimizers import ScheduleFreeAdamW as ScheduleFreeAdamW
 from .optimizers import Yogi as Yogi
-from .optimizers.base import Optimizer as Optimizer
-from .optimizers.matrix_optimizer import MatrixOptimizer as MatrixOptimizer
 from .rate_finder import find_learning_rate as find_learning_rate
 from .rules import ops as ops
 from .rules import options as options

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_optim import checks
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.interop import keras_internals
-from keras_optim.optimizers.base import Optimizer
 
 
 class AveragedWeights(keras.callbacks.Callback):

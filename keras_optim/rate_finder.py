@@ -143,14 +143,11 @@ def _borrowed(model: keras.Model, optimizer: keras.Optimizer) -> Iterator[None]:
     known = {id(variable) for variable, _ in values}
     attributes = {"optimizer": optimizer, "train_function": None, "steps_per_execution": 1}
     originals = {name: getattr(model, name) for name in attributes}
-    # It is how an optimizer that left its average in the model learns of the next `fit`.
-    hook = vars(model).pop("make_train_function", None)
     try:
         for name, value in attributes.items():
             setattr(model, name, value)
         yield
     finally:
-        vars(model).update({"make_train_function": hook} if hook else {})
         for name, value in originals.items():
             setattr(model, name, value)
         for variable in model.metrics_variables:

@@ -11,7 +11,7 @@ from keras.optimizers import schedules
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from keras_optim import checks
-from keras_optim.state import rate
+from keras_optim.state.schedule import Scheduled, check_rate
 
 _register = keras.saving.register_keras_serializable("keras_optim")
 
@@ -71,7 +71,7 @@ class _Derived(Schedule):
     """A schedule made from a number or another schedule, and from the settings in its config."""
 
     def __init__(self, learning_rate: Any, **settings: Any) -> None:
-        self.learning_rate = rate.check(learning_rate)
+        self.learning_rate = check_rate(learning_rate)
         self.settings = settings
         self.base = _as_function(self.learning_rate)
 
@@ -86,7 +86,7 @@ class _Derived(Schedule):
 
 def _as_function(source: Any) -> Callable[[Any], Any]:
     """Made once, since `torch.compile` can't follow the look at a function's signature."""
-    return rate.Rate(source).at if callable(source) else functools.partial(_constant, source)
+    return Scheduled(source).at if callable(source) else functools.partial(_constant, source)
 
 
 def _constant(value: float, _step: Any) -> float:

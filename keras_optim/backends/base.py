@@ -18,7 +18,7 @@ Variable = Any
 TensorLists = dict[str, list[Tensor]]
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """A sparse gradient: indices along the first axis, and a slice for each."""
 
     indices: Tensor
@@ -63,6 +63,10 @@ class Backend(ABC):
     def read_for_host(self, variable: Variable) -> Tensor:
         return self.read(variable)
 
+    def start_reading(self, scalar: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that reads the scalar, and waits for no work that is queued later."""
+        return lambda: scalar
+
     def assign(self, variable: Variable, value: Tensor) -> None:
         """Outside a step. The variable shares no memory with `value` afterwards."""
         variable.assign(value)
@@ -95,6 +99,10 @@ class Backend(ABC):
         """A scope for counters, hyperparameters and schedules."""
         return contextlib.nullcontext()
 
+    def scope_of(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """The scope in which the model's optimizer must make its variables."""
+        return contextlib.nullcontext()
+
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         """A scope that steps out of any trace."""
         return contextlib.nullcontext()
@@ -114,14 +122,14 @@ class Backend(ABC):
     def standardize(
         self, gradients: list[Any], weights: list[Variable], cache: dict[str, Any]
     ) -> tuple[list[Any], tuple[str | None, ...]]:
-        """Each gradient as a tensor, `Rows` or None, and its form: "float32", "rows float32"."""
+        """Each as a tensor, `SparseRows` or None, and its dtype: "float32" or "rows float32"."""
         standard, forms = [], []
         for gradient, weight in zip(gradients, weights, strict=True):
             form = None
             if gradient is not None:
                 _check_shape(gradient, weight)
                 gradient = self.standardize_one(gradient, weight)
-                is_sparse = isinstance(gradient, Rows)
+                is_sparse = isinstance(gradient, SparseRows)
                 form = self.dtype_of(gradient.values if is_sparse else gradient)
                 form = f"rows {form}" if is_sparse else form
             standard.append(gradient)
@@ -129,21 +137,21 @@ class Backend(ABC):
         return standard, tuple(forms)
 
     @abstractmethod
-    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | Rows:
+    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | SparseRows:
         """Sparse values come in at least 32 bits, so that adding them up loses nothing."""
 
     @abstractmethod
-    def merge(self, rows: Rows, weight: Variable) -> Rows:
+    def merge(self, rows: SparseRows, weight: Variable) -> SparseRows:
         """With the slices of equal indices summed. Padding has zeros, at indices past the end."""
 
     @abstractmethod
-    def densify(self, rows: Rows, weight: Variable) -> Tensor: ...
+    def densify(self, rows: SparseRows, weight: Variable) -> Tensor: ...
 
     @abstractmethod
     def read_rows(self, variable: Variable, indices: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def write_rows(self, variable: Variable, rows: Rows) -> None: ...
+    def write_rows(self, variable: Variable, rows: SparseRows) -> None: ...
 
     # Control
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Variable
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.state.form import AVERAGE, SUM, slot_key
-from keras_optim.state.state import set_counter
+from keras_optim.core.optimizer import Optimizer
+from keras_optim.state.spec import AVERAGE, SUM, slot_key
+from keras_optim.state.state import HAS_BEGUN, HAS_GRADIENT, set_counter
 
 
 def value_key(name: str) -> str:
@@ -30,8 +30,8 @@ def adopt(
     `starts` has, for each weight, how many updates there had been before its first.
     """
     optimizer.build(weights)
-    assert optimizer.stepper is not None
-    state = optimizer.stepper.state
+    stepper = optimizer.engine.built_stepper()
+    state = stepper.state
 
     def assign(variable: Variable, values: Any) -> None:
         own = np.broadcast_to(values, len(weights))
@@ -42,11 +42,11 @@ def adopt(
     state.has_stepped = batches > 0
     for name, values in scalars.items():
         assign(state.kept[name], values)
-    updates, waiting = divmod(batches, optimizer.stepper.batches_per_update)
-    for name, variable in state.flags.items():
-        assign(variable, bool(updates if name == "has_begun" else waiting))
+    updates, waiting = divmod(batches, stepper.batches_per_update)
+    for name, is_set in {HAS_BEGUN: updates, HAS_GRADIENT: waiting}.items():
+        if name in state.flags:
+            assign(state.flags[name], bool(is_set))
     for parameter, named in zip(state.parameters, arrays, strict=True):
         for name, array in named.items():
-            if held := parameter.form.values.get(value_key(name)):
-                own = array.reshape(held.main.shape).copy()
-                parameter.assign(parameter.form.encode(held.name, own))
+            if held := parameter.spec.values.get(value_key(name)):
+                parameter.write(held.name, array.reshape(held.main.shape).copy())

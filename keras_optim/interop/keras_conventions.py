@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from keras_optim.backends.base import Variable, path_of
+from keras_optim.core.matrix_optimizer import MatrixOptimizer
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.interop import keras_internals
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.matrix_optimizer import MatrixOptimizer
 
 #: The options under which our optimizer of the same name computes what Keras' does.
 OPTIONS: dict[str, dict[str, Any]] = {

@@ -13,6 +13,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from keras.src.trainers.data_adapters import get_data_adapter
 
 from keras_optim.backends.base import Variable
+from keras_optim.core.training_hook import is_multi, optimizers_of, unwrap  # noqa: F401
 
 _ADAM = {"first_moment": "_momentums", "second_moment": "_velocities"}
 
@@ -102,26 +103,6 @@ def scalars(optimizer: keras.Optimizer) -> dict[str, Variable]:
 
 def optimizer_map(optimizer: keras.Optimizer) -> Any:
     return optimizer._optimizer_map
-
-
-def unwrap(optimizer: keras.Optimizer | None) -> list[keras.Optimizer]:
-    """The optimizers that do the updating, inside any wrappers."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return unwrap(optimizer.inner_optimizer)
-    if optimizer is not None and is_multi(optimizer):
-        return list(optimizer.optimizers)
-    return [] if optimizer is None else [optimizer]
-
-
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """The compiled one and those that are other attributes, as a GAN's are, without wrappers."""
-    held = (each for each in vars(model).values() if isinstance(each, keras.Optimizer))
-    return list({id(inner): inner for each in held for inner in unwrap(each)}.values())
-
-
-def is_multi(optimizer: keras.Optimizer | None) -> bool:
-    """Keras has had `MultiOptimizer` since 3.15."""
-    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
 
 
 def worker_environment() -> dict[str, str]:

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from keras_optim import schedules
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.interop import adoption, keras_conventions, keras_internals
 from keras_optim.optimizers import BY_NAME
-from keras_optim.optimizers.base import Optimizer
 
 
 def from_keras(optimizer: keras.Optimizer) -> keras.Optimizer:

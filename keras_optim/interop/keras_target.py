@@ -10,13 +10,13 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_optim import schedules
 from keras_optim.backends.base import path_of
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.interop import adoption, keras_conventions, keras_internals
 from keras_optim.optimizers import BY_NAME
-from keras_optim.optimizers.base import Optimizer
 from keras_optim.rules.operations import HALVES
-from keras_optim.state import rate
-from keras_optim.state.form import slot_key
-from keras_optim.state.state import State, as_array
+from keras_optim.state.schedule import takes_step
+from keras_optim.state.spec import slot_key
+from keras_optim.state.state import OptimizerState, as_array
 
 #: For each of our options that Keras lacks, the values under which that makes no difference.
 _NEUTRAL = {
@@ -47,7 +47,7 @@ def to_keras(optimizer: keras.Optimizer, tolerance: float = 1e-4) -> keras.Optim
         return wrapper
     if not isinstance(optimizer, Optimizer):
         return optimizer
-    if optimizer.stepper is None and as_array(keras_internals.batch_counter(optimizer)):
+    if optimizer.engine.stepper is None and as_array(keras_internals.batch_counter(optimizer)):
         _refuse("loaded state", "call `optimizer.build(model.trainable_weights)` first")
     config, algorithm = optimizer.get_config(), _algorithm(optimizer)
     weights = keras_internals.weights(optimizer)
@@ -66,14 +66,14 @@ def to_keras(optimizer: keras.Optimizer, tolerance: float = 1e-4) -> keras.Optim
     if not keras_internals.is_current(converted):
         _refuse("Muon", f"that of Keras {keras.__version__} has no `rms_rate`")
     exclusions = config.get("weight_decay_exclusions", {})
-    if optimizer.stepper is None:
+    if optimizer.engine.stepper is None:
         if exclusions.get("paths"):
             _refuse(
                 "exclusions by `var_list`", "call `optimizer.build(model.trainable_weights)` first"
             )
         converted.exclude_from_weight_decay(var_names=exclusions.get("patterns"))
         return converted
-    state = optimizer.stepper.state
+    state = optimizer.engine.stepper.state
     excluded = [each.weight for each in state.parameters if not each.membership.decays]
     converted.exclude_from_weight_decay(excluded, exclusions.get("patterns"))
     _copy_state(state, converted, algorithm)
@@ -116,7 +116,7 @@ def _epsilon(optimizer: Optimizer, algorithm: str, tolerance: float) -> float:
     if ours == theirs:
         return float(epsilon)
     closest = epsilon**2 if theirs == "inside" else epsilon
-    updates = int(optimizer.iterations) if optimizer.stepper else 0
+    updates = int(optimizer.iterations) if optimizer.engine.stepper else 0
     if "inside" in (ours, theirs) and ours != "outside":
         is_close = False
     elif not updates:
@@ -134,14 +134,14 @@ def _epsilon(optimizer: Optimizer, algorithm: str, tolerance: float) -> float:
 
 def _drift(optimizer: Optimizer, placement: str, epsilon: float, updates: int) -> float:
     """The mean share by which Keras' divisor differs from ours, over elements with a gradient."""
-    assert optimizer.stepper is not None
+    assert optimizer.engine.stepper is not None
     beta = getattr(optimizer, "beta_2", getattr(optimizer, "adam_beta_2", 0.0))
     root, total, count = math.sqrt(1 - beta ** (updates + 1)), 0.0, 0
     own = optimizer.option("epsilon") * (
         root if optimizer.option("epsilon_placement") == "outside" else 1
     )
-    for parameter in optimizer.stepper.state.parameters:
-        for name in parameter.form.slots.keys() & {"second_moment", "accumulator"}:
+    for parameter in optimizer.engine.stepper.state.parameters:
+        for name in parameter.spec.slots.keys() & {"second_moment", "accumulator"}:
             squares = parameter.read(slot_key(name)).astype("float64")
             squares = squares[squares > 0]
             added = epsilon * (root if placement == "outside" else 1)
@@ -158,17 +158,17 @@ def _learning_rate(optimizer: Optimizer, config: dict[str, Any]) -> Any:
     if isinstance(source, keras.Variable):
         return config["learning_rate"]
     is_schedule = isinstance(source, LearningRateSchedule)
-    if "learning_rate_scale" in config or (not is_schedule and rate.takes_step(source)):
+    if "learning_rate_scale" in config or (not is_schedule and takes_step(source)):
         source, is_schedule = schedules.scaled(source, config.get("learning_rate_scale", 1.0)), True
     # Keras asks its schedule about micro-batches.
     return schedules.Recount(source, per=steps) if steps and is_schedule else source
 
 
-def _copy_state(state: State, target: keras.Optimizer, algorithm: str) -> None:
+def _copy_state(state: OptimizerState, target: keras.Optimizer, algorithm: str) -> None:
     for parameter, start in zip(state.parameters, as_array(state.starts)[1:], strict=True):
         what = f"the state of '{path_of(parameter.weight)}'"
-        if parameter.form.dtype in HALVES:
-            _refuse(what, f"Keras would keep it in {parameter.form.dtype}")
+        if parameter.spec.dtype in HALVES:
+            _refuse(what, f"Keras would keep it in {parameter.spec.dtype}")
         if start:
             _refuse(what, "it joined later than the others, and Keras keeps one count for all")
     target.build([parameter.weight for parameter in state.parameters])
@@ -178,5 +178,5 @@ def _copy_state(state: State, target: keras.Optimizer, algorithm: str) -> None:
     for name, variables in keras_internals.state(target).items():
         factor = keras_conventions.slot_factor(algorithm, name, target)
         for parameter, variable in zip(state.parameters, variables, strict=True):
-            if variable is not None and (key := adoption.value_key(name)) in parameter.form.values:
+            if variable is not None and (key := adoption.value_key(name)) in parameter.spec.values:
                 variable.assign(parameter.read(key).reshape(variable.shape) / factor)

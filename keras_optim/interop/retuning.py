@@ -4,13 +4,13 @@ from typing import Any
 
 import keras
 
-from keras_optim.optimizers.base import Optimizer
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import options
-from keras_optim.step.recipe import Arrival
+from keras_optim.step.tracer import GradientSpec
 
 
 def _live_options(optimizer: keras.Optimizer) -> dict[str, options.Option]:
-    declared = options.declared_in(type(optimizer))
+    declared = optimizer.engine.settings.options if isinstance(optimizer, Optimizer) else {}
     return {name: option for name, option in declared.items() if option.width}
 
 
@@ -19,15 +19,22 @@ def signature(optimizer: keras.Optimizer) -> dict[str, Any]:
     config = {**optimizer.get_config(), "name": None, "learning_rate": None}
     if not isinstance(optimizer, Optimizer):
         return config
-    recipe, form = optimizer.sample_recipe()
+    tracer, spec = optimizer.engine.sample()
+    # A schedule is compiled into the step.
     structure = {
-        name: each.structure(config[name]) for name, each in _live_options(optimizer).items()
+        name: each.structure(config[name])
+        for name, each in _live_options(optimizer).items()
+        if not isinstance(config[name], dict)
     }
-    return config | structure | {"graph": recipe.update(form, Arrival(form.dtype), False).key}
+    return (
+        config
+        | structure
+        | {"graph": tracer.update(spec, GradientSpec(spec.dtype), False, False).key}
+    )
 
 
 def retune(optimizer: keras.Optimizer, config: dict[str, Any]) -> None:
     """Give a built optimizer the live options of a config with the same signature."""
     for name in _live_options(optimizer):
-        if getattr(optimizer, name) != config[name]:
+        if not isinstance(config[name], dict) and getattr(optimizer, name) != config[name]:
             setattr(optimizer, name, config[name])

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 
 from keras_optim import schedules
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.interop import adoption
 from keras_optim.optimizers import BY_NAME
-from keras_optim.optimizers.base import Optimizer
 
 _ADAM = {"exp_avg": "first_moment", "exp_avg_sq": "second_moment"}
 _SLOTS = {

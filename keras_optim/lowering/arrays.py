@@ -51,9 +51,16 @@ class Arrays:
         """
         return self.apply("cumsum", vector)[-1]
 
-    def max(self, x: Tensor) -> Tensor:
-        """Along the last axis."""
-        return self.library.max(x, -1)
+    def max(self, x: Tensor, axis: int = -1) -> Tensor:
+        return self.library.max(x, axis)
+
+    def checksum(self, x: Tensor) -> Tensor:
+        """An int32 that changes with any element. Integers add up alike in every order."""
+        bits = self.apply("reshape", self.bitcast(self.cast(x, "float32"), "int32"), (-1,))
+        mixed = bits + self.apply("right_shift", bits, self.constant(16, "int32"))
+        return self.cast(
+            self.sum(mixed * (2 * self.count_to(bits.shape) + 1), (0,))[None], "int32"
+        )[0]
 
     def any(self, x: Tensor) -> Tensor:
         return x.any()

@@ -1,8 +1,8 @@
 import math
 
-from keras_optim.optimizers.epsilon import nonzero
-from keras_optim.optimizers.matrix_optimizer import MatrixOptimizer
+from keras_optim.core.matrix_optimizer import MatrixOptimizer
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import nonzero
 from keras_optim.rules.rule import Slot, Slots, Step, Tensor, Update, Weight
 
 

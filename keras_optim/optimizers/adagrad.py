@@ -1,6 +1,6 @@
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.epsilon import denominator
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import options
+from keras_optim.rules.epsilon import denominator
 from keras_optim.rules.rule import Slots, Step, Tensor, Update
 
 

@@ -1,8 +1,8 @@
 from typing import Any
 
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.epsilon import denominator
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import denominator
 from keras_optim.rules.rule import Scalars, Slots, Step, Tensor, Update
 
 

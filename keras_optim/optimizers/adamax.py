@@ -1,6 +1,6 @@
 from keras_optim.optimizers.adam import AdamFamily
-from keras_optim.optimizers.epsilon import nonzero
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import nonzero
 from keras_optim.rules.rule import Slots, Step, Tensor, Update
 
 

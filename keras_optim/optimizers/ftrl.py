@@ -1,8 +1,8 @@
 import math
 
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.epsilon import nonzero
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import nonzero
 from keras_optim.rules.rule import Slot, Slots, Step, Tensor, Update
 
 

@@ -1,4 +1,4 @@
-from keras_optim.optimizers.base import Optimizer
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import ops, options
 from keras_optim.rules.rule import Slots, Step, Tensor, Update
 

@@ -2,10 +2,10 @@ import math
 import re
 
 from keras_optim.backends.base import Variable, path_of
+from keras_optim.core.matrix_optimizer import MatrixOptimizer
 from keras_optim.optimizers.adam import adam_change, corrections
-from keras_optim.optimizers.epsilon import nonzero
-from keras_optim.optimizers.matrix_optimizer import MatrixOptimizer
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import beside_root
 from keras_optim.rules.rule import Scalars, Slots, Step, Tensor, Update, Weight
 from keras_optim.state.matrices import is_embedding
 
@@ -48,7 +48,7 @@ class Muon(MatrixOptimizer):
     epsilon_placement = options.choice("outside", "inside", "uncorrected")
     bias_correction = options.correction()
 
-    _shaping_options = ("input_axes", "exclude_embeddings", "exclude_layers")
+    shaping_options = ("input_axes", "exclude_embeddings", "exclude_layers")
 
     def takes_as_matrix(self, weight: Variable) -> bool:
         is_named = any(re.search(each, path_of(weight)) for each in self.exclude_layers or ())
@@ -73,11 +73,11 @@ class Muon(MatrixOptimizer):
 
     def _orthogonalised(self, x: Tensor, step: Step) -> Tensor:
         norm = ops.norm(x) if x.ndim == 2 else ops.sqrt(ops.sum(x * x, (-2, -1)))
+        # The iteration diverges if squares that round to 0 have made the norm too small.
+        epsilon = ops.maximum(step.epsilon, beside_root(0.0) * math.sqrt(math.prod(x.shape[-2:])))
         wide = x.compute_dtype
         halves = step.on_accelerator and wide == "float32"
-        x = ops.cast(
-            x / (norm + nonzero(step.epsilon)), self.ns_dtype or ("float16" if halves else wide)
-        )
+        x = ops.cast(x / (norm + epsilon), self.ns_dtype or ("float16" if halves else wide))
         short, long = sorted(x.shape[-2:])
         # Steps on the Gram matrix spare products with the long side. Rounding grows if many
         # are taken in a row, most of all at the start.

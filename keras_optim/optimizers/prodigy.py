@@ -1,9 +1,9 @@
 from typing import Any
 
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.optimizers.adam import corrections
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.epsilon import nonzero
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import beside_root
 from keras_optim.rules.rule import Scalars, Slot, Slots, Step, Tensor, Update
 
 
@@ -19,7 +19,9 @@ class Prodigy(Optimizer):
         d ← max(d, N / Σ|s|)                     from d₀ = `initial_distance`
         w ← (1 − γ·λ)·w − γ·m / (√v + d·ε)
 
-    `beta_3=None` is `√β₂`. As in the authors' code, correction is off by default.
+    `beta_3=None` is `√β₂`. As in the authors' code, correction is off by default. Under a warm-up,
+    set `safeguard_warmup`: it puts `d` in place of `γ` in `s`, so that small early rates do not
+    inflate `d`.
     """
 
     default_learning_rate = 1.0
@@ -32,6 +34,7 @@ class Prodigy(Optimizer):
     epsilon = options.number(default=1e-8)
     initial_distance = options.constant(default=1e-6, above=0.0)
     bias_correction = options.correction(default=False)
+    safeguard_warmup = options.flag()
 
     def initial_slots(self) -> dict[str, Slot]:
         return {
@@ -46,14 +49,19 @@ class Prodigy(Optimizer):
         first, second = corrections(step, step.beta_1, step.beta_2, step.count).values()
         return distance * (step.learning_rate * ops.sqrt(second) / first)
 
-    def _weighted(self, gradient: Tensor, distance: Any, step: Step) -> Tensor:
-        return distance / self.initial_distance * self._gamma(distance, step) * gradient
+    def rate_in_effect(self, step: Step) -> Any:
+        return self._gamma(step.distance, step)
+
+    def _trace(self, gradient: Tensor, slots: Slots, distance: Any, step: Step) -> Tensor:
+        size = distance if self.safeguard_warmup else self._gamma(distance, step)
+        weighted = distance / self.initial_distance * size * gradient
+        return _beta_3(step) * slots["gradient_trace"] + weighted
 
     def totals(self, gradient: Tensor, slots: Slots, step: Step) -> dict[str, Tensor]:
-        weighted = self._weighted(gradient, step.distance, step)
+        weighted = step.distance / self.initial_distance * self.rate_in_effect(step) * gradient
         return {
             "gain": weighted * (slots["initial_weight"] - step.weight),
-            "trace_size": abs(_beta_3(step) * slots["gradient_trace"] + weighted),
+            "trace_size": abs(self._trace(gradient, slots, step.distance, step)),
         }
 
     def carry(self, step: Step) -> Scalars:
@@ -66,10 +74,8 @@ class Prodigy(Optimizer):
         scaled, rate = step.old_distance * gradient, self._gamma(step.old_distance, step)
         m = ops.average(slots["first_moment"], scaled, step.beta_1)
         v = ops.average(slots["second_moment"], scaled * scaled, step.beta_2)
-        s = _beta_3(step) * slots["gradient_trace"] + self._weighted(
-            gradient, step.old_distance, step
-        )
-        direction = m / (ops.sqrt(v) + nonzero(step.distance * step.epsilon))
+        s = self._trace(gradient, slots, step.old_distance, step)
+        direction = m / (ops.sqrt(v) + beside_root(step.distance * step.epsilon))
         change = -rate * (direction + step.weight_decay * step.weight)
         return Update(change, first_moment=m, second_moment=v, gradient_trace=s)
 

@@ -1,9 +1,9 @@
 from typing import Any
 
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.epsilon import denominator
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.optimizers.sgd import momentum_update
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import denominator
 from keras_optim.rules.rule import Slots, Step, Tensor, Update
 
 

@@ -1,6 +1,8 @@
-from keras_optim.optimizers.base import Optimizer
-from keras_optim.optimizers.epsilon import nonzero
+from typing import Any
+
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import ops, options
+from keras_optim.rules.epsilon import beside_root, nonzero
 from keras_optim.rules.rule import Scalars, Slot, Slots, Step, Tensor, Update
 
 
@@ -33,8 +35,11 @@ class ScheduleFreeAdamW(Optimizer):
     def initial_scalars(self) -> dict[str, float]:
         return {"largest_rate": 0.0, "total_share": 0.0}
 
+    def rate_in_effect(self, step: Step) -> Any:
+        return step.learning_rate * ops.minimum(step.count / max(self.warmup_steps, 1), 1.0)
+
     def carry(self, step: Step) -> Scalars:
-        rate = step.learning_rate * ops.minimum(step.count / max(self.warmup_steps, 1), 1.0)
+        rate = self.rate_in_effect(step)
         largest = ops.maximum(step.largest_rate, rate)
         return {"rate": rate, "largest_rate": largest, "total_share": step.total_share + largest**2}
 
@@ -45,7 +50,7 @@ class ScheduleFreeAdamW(Optimizer):
     def rule(self, gradient: Tensor, slots: Slots, step: Step) -> Update:
         y, z, root = step.weight, slots["fast_weight"], ops.sqrt(step.second_correction)
         v = ops.average(slots["second_moment"], gradient * gradient, step.beta_2)
-        direction = root * gradient / (ops.sqrt(v) + nonzero(step.epsilon * root))
+        direction = root * gradient / (ops.sqrt(v) + beside_root(step.epsilon * root))
         move = -step.rate * (direction + step.weight_decay * y)
         c = step.largest_rate**2 / nonzero(step.total_share)
         # The change of y, once x is written in terms of y and z.

@@ -1,4 +1,4 @@
-from keras_optim.optimizers.base import Optimizer
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import options
 from keras_optim.rules.rule import Slots, Step, Tensor, Update
 
@@ -46,7 +46,7 @@ class SGD(Optimizer):
         return momentum_update(gradient, slots, step, self.learning_rate_placement, self.nesterov)
 
     def ignores_zeros(self) -> bool:
-        return not self.slot_names
+        return not self.initial_slots()
 
 
 class Momentum(SGD):

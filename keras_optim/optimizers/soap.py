@@ -1,8 +1,9 @@
 import functools
+from types import MappingProxyType
 from typing import Any
 
+from keras_optim.core.matrix_optimizer import MatrixOptimizer
 from keras_optim.optimizers.adam import adam_change, corrections
-from keras_optim.optimizers.matrix_optimizer import MatrixOptimizer
 from keras_optim.rules import ops, options
 from keras_optim.rules.rule import Scalars, Slot, Slots, Step, Tensor, Update, Weight
 
@@ -18,7 +19,8 @@ class SOAP(MatrixOptimizer):
 
     The first gradient moves nothing: it sets `L`, `R` and their eigenvectors `P` and `Q`. Every
     `precondition_frequency` updates after it, a step of power iteration renews `P` and `Q`.
-    Vectors, and sides above `max_precondition_dim`, are not rotated.
+    Vectors, and sides above `max_precondition_dim`, are not rotated. By default, neither is a side
+    above 2,048 or above six times the other side, which holds the state within 15 times the weight.
     """
 
     default_learning_rate = 0.003
@@ -31,13 +33,15 @@ class SOAP(MatrixOptimizer):
     epsilon_placement = options.choice("uncorrected", "outside", "inside")
     bias_correction = options.correction()
     precondition_frequency = options.count(default=10)
-    max_precondition_dim = options.count(default=10_000)
+    max_precondition_dim = options.count()
+
+    former_defaults = MappingProxyType({"max_precondition_dim": 10_000})
 
     def slots_for(self, weight: Weight) -> dict[str, Slot]:
         shape = weight.matrix.shape if weight.matrix else None
         slots = dict.fromkeys(("first_moment", "second_moment"), Slot(shape=shape))
         for side, size in zip(("left", "right"), shape[-2:], strict=True) if shape else ():
-            if shape and size <= self.max_precondition_dim:
+            if shape and size <= (self.max_precondition_dim or min(2_048, 6 * min(shape[-2:]))):
                 square = Slot(shape=(*shape[:-2], size, size))
                 slots |= {f"{side}_covariance": square, f"{side}_basis": square}
         return slots

@@ -200,6 +200,25 @@ def _identity(xp: Any, instruction: Instruction, like: Any) -> Any:
     return xp.apply("broadcast_to", diagonal, like.shape)
 
 
+def _scaled_down(xp: Any, x: Any, largest: Any, dtype: str) -> Any:
+    """A factorisation squares its entries, and fails on those that overflow or nearly vanish."""
+    x = x / xp.apply("maximum", largest, xp.constant(np.finfo(dtype).tiny, dtype))
+    # NaN fails the comparison too. It comes of a gradient that has spoilt the weights anyway.
+    is_usable = xp.apply("less", xp.constant(np.finfo(dtype).eps ** 2, dtype), xp.apply("abs", x))
+    return xp.apply("where", is_usable, x, xp.constant(0.0, dtype))
+
+
+def _eigh(xp: Any, instruction: Instruction, x: Any) -> Any:
+    largest = xp.max(xp.max(xp.apply("abs", x)))[..., None, None]
+    return xp.eigh(_scaled_down(xp, x, largest, instruction.dtype))
+
+
+def _qr(xp: Any, instruction: Instruction, x: Any) -> Any:
+    """Scaling a column leaves the orthogonal factor as it is."""
+    largest = xp.max(xp.apply("abs", x), -2)[..., None, :]
+    return xp.qr(_scaled_down(xp, x, largest, instruction.dtype))
+
+
 def _when(xp: Any, instruction: Instruction, conditions: Any, *tensors: Any) -> dict[str, Any]:
     """The detail is the branch. Weights of one stack may differ in their conditions."""
     branch = instruction.detail
@@ -270,8 +289,8 @@ OPERATIONS = {
     # With a third operand, the detail has the factors of the product and of that operand.
     "matmul": Operation(_ARRAY, _product, _matmul),
     "identity": Operation(_ARRAY, _square, _identity),
-    "eigh": Operation(_ARRAY, _square, lambda xp, _, x: xp.eigh(x)),
-    "qr": Operation(_ARRAY, _square, lambda xp, _, x: xp.qr(x)),
+    "eigh": Operation(_ARRAY, _square, _eigh),
+    "qr": Operation(_ARRAY, _square, _qr),
     "argsort": Operation(
         _ARRAY, lambda _, x: x._replace(dtype="int32"), lambda xp, _, x: xp.argsort(x)
     ),

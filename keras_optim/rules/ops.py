@@ -12,6 +12,9 @@ from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import Node, apply, elementwise
 from keras_optim.rules.operations import FLOATS, HALVES
 
+#: Marks the difference within `average`, whose errors are never magnified.
+AVERAGING = "averaging"
+
 
 class Decay(NamedTuple):
     """A moving average's rate `β`, kept with `1 − β`, which float32 can't recover from it."""
@@ -37,7 +40,8 @@ def average(old: Any, new: Any, decay: Decay) -> Node:
     # A large β is then never used, whose rounding would bias the average.
     keeps_old = nodes.as_node(decay.value) >= 0.5
     share = where(keeps_old, decay.complement, -decay.value)
-    return where(keeps_old, old, new) + share * (nodes.as_node(new) - old)
+    gap = elementwise("subtract", new, old)
+    return where(keeps_old, old, new) + share * apply("subtract", *gap.operands, detail=AVERAGING)
 
 
 def cast(x: Node, dtype: str) -> Node:

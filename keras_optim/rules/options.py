@@ -56,18 +56,23 @@ class Option:
 
 
 class Number(Option):
-    """A live number. None acts as zero."""
+    """A live number, or a schedule of them. None acts as zero."""
 
     width = 1
 
     def __init__(self, default: Any, optional: bool, bounds: dict[str, float]) -> None:
         super().__init__(lambda name, value: checks.real(name, value, **bounds), default, optional)
 
+    def check(self, name: str, value: Any) -> Any:
+        is_schedule = callable(value) and not hasattr(value, "shape")
+        return value if is_schedule else super().check(name, value)
+
     def structure(self, value: Any) -> Any:
         return None
 
-    def encode(self, value: Any) -> tuple[float, ...]:
-        return (value or 0.0,)
+    def encode(self, value: Any) -> tuple[Any, ...]:
+        """The value may also be a tensor, which a schedule has given."""
+        return (0.0 if value is None else value,)
 
     def decode(self, numbers: Sequence[float]) -> Any:
         return numbers[0]
@@ -84,7 +89,7 @@ class Switch(Number):
 class DecayRate(Number):
     width = 2
 
-    def encode(self, value: Any) -> tuple[float, ...]:
+    def encode(self, value: Any) -> tuple[Any, ...]:
         return (value, 1 - value)
 
     def decode(self, numbers: Sequence[float]) -> Any:

@@ -1,11 +1,14 @@
-"""What an algorithm defines, and the values that it takes and returns."""
+"""An algorithm as a value, and the methods through which a class defines one."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from keras_optim.rules import ops
+from keras_optim.rules.graph import in_order, substitute
 from keras_optim.rules.matrix import Matrix
-from keras_optim.rules.node import Node
+from keras_optim.rules.node import Node, as_node
 from keras_optim.rules.operations import Shape
 
 #: A symbol for a tensor, which has a `shape`.
@@ -20,7 +23,8 @@ class Slot:
     """A tensor that is kept for a weight.
 
     Args:
-        start: A number, or a function of the weight as it is at its first update.
+        start: A number, or a function of the weight. Such a slot starts at the weight's first
+            update, and again wherever something other than the optimizer has changed the weight.
         shape: By default the weight's.
         exact: True keeps it in full precision whatever the `state_dtype`, as a slot with a shape
             or a starting function always is.
@@ -43,16 +47,18 @@ class Weight(NamedTuple):
     matrix: Matrix | None = None
     #: False on a CPU.
     on_accelerator: bool = False
+    #: What a modifier gets as `matrix`, whatever the wrapped optimizer makes of the weight.
+    layer_matrix: Matrix | None = None
 
 
 class Step:
     """What a rule knows besides its gradient and slots, as attributes.
 
-    Its `values` are `count` (the number of this weight's update, from 1), `learning_rate`, each
-    numeric option by its name, the kept scalars, the `totals`, and what `carry` and `prepare`
-    returned. Where one weight is at hand, `weight` is its value after any decoupled decay,
-    `matrix` is its `Matrix`, `is_first` says whether it has not been updated before, and
-    `on_accelerator` whether it is on another device than a CPU.
+    They are `count` (the number of this weight's update, from 1), `learning_rate`, each numeric
+    option by its name, the kept scalars, the `totals`, and what `carry` and `prepare` returned.
+    Where one weight is at hand, `weight` is its value after any decoupled decay, `matrix` is its
+    `Matrix`, `is_first` says whether it has not been updated before, and `on_accelerator`
+    whether it is on another device than a CPU.
     """
 
     def __init__(self, values: Scalars) -> None:
@@ -71,8 +77,38 @@ class Update:
         self.slots = slots
 
 
+class Outcome(NamedTuple):
+    """One update of one weight. `weight` is `decayed + change`, to rounding."""
+
+    weight: Tensor
+    #: The weight after decoupled decay alone.
+    decayed: Tensor
+    change: Tensor
+    slots: Slots
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
-    """An algorithm. Only `rule` is required."""
+    """An algorithm's state and formulas. A modifier is a function from one of these to another."""
+
+    name: str
+    slots: Callable[[Weight], dict[str, Slot]]
+    #: The starting value of each scalar that is kept between updates.
+    kept: Mapping[str, float]
+    totals: Callable[[Tensor, Slots, Step], dict[str, Tensor]] | None
+    carry: Callable[[Step], Scalars]
+    prepare: Callable[[Step], Scalars]
+    apply: Callable[[Tensor, Slots, Step], Outcome]
+    averaged_weight: Callable[[Slots, Step], Tensor | None] | None
+    rate_in_effect: Callable[[Step], Any]
+    decays_itself: bool
+    ignores_zeros: bool
+    #: False once a modifier may move rows that have no gradient.
+    may_skip_rows: bool = True
+
+
+class Formulas:
+    """The methods that define an algorithm. Only `rule` is required."""
 
     #: True if `rule` applies decoupled decay itself, from `step.weight_decay`.
     decays_itself: ClassVar[bool] = False
@@ -112,6 +148,82 @@ class Rule:
         """The value to evaluate with, if that is not `step.weight`. `step` has the options."""
         return None
 
+    def rate_in_effect(self, step: Step) -> Any:
+        """The rate to log for an update. `step` is as `carry` gets it, but has no `totals`."""
+        return step.learning_rate
+
     def ignores_zeros(self) -> bool:
         """Whether a zero gradient leaves weight and slots as they are."""
         return False
+
+
+def overrides(formulas: Formulas, method: str) -> bool:
+    return getattr(type(formulas), method) is not getattr(Formulas, method)
+
+
+def as_slots(declared: Mapping[str, Any]) -> dict[str, Slot]:
+    return {name: each if isinstance(each, Slot) else Slot(each) for name, each in declared.items()}
+
+
+def checked(update: Any, slots: Slots, method: str) -> Update:
+    if not isinstance(update, Update):
+        raise TypeError(f"`{method}` must return an `Update`, not {type(update).__name__}")
+    if unknown := update.slots.keys() - slots.keys():
+        raise ValueError(f"`{method}` returned the slot '{min(unknown)}', but has {list(slots)}")
+    return update
+
+
+def rule_of(formulas: Formulas, decay_mode: str) -> Rule:
+    """The rule that a class defines, with weight decay applied in that `weight_decay_mode`."""
+
+    def apply(gradient: Tensor, slots: Slots, step: Step) -> Outcome:
+        old = weight = step.weight
+        is_decoupled = decay_mode == "decoupled"
+        if is_decoupled and not formulas.decays_itself:
+            weight = weight - step.shrinkage * weight
+        own = Step(vars(step) | {"weight": weight})
+        update = checked(formulas.rule(gradient, dict(slots), own), slots, "rule")
+        change = (
+            update.change - step.shrinkage * weight if decay_mode == "update" else update.change
+        )
+        change = as_node(formulas.rescale(change, weight, own))
+        outcome = Outcome(weight + change, weight, change, slots | update.slots)
+        if is_decoupled and formulas.decays_itself:
+            plain = _without_decay(change)
+            outcome = outcome._replace(decayed=weight + (change - plain), change=plain)
+        if (is_touched := step.is_touched) is None:
+            return outcome
+        kept = functools.partial(ops.where, is_touched)
+        new_slots = {name: kept(value, slots[name]) for name, value in outcome.slots.items()}
+        return Outcome(
+            kept(outcome.weight, old),
+            kept(outcome.decayed, old),
+            kept(outcome.change, 0),
+            new_slots,
+        )
+
+    return Rule(
+        name=type(formulas).__name__,
+        slots=lambda weight: as_slots(formulas.slots_for(weight)),
+        kept=formulas.initial_scalars(),
+        totals=formulas.totals if overrides(formulas, "totals") else None,
+        carry=formulas.carry,
+        prepare=formulas.prepare,
+        apply=apply,
+        averaged_weight=formulas.averaged_weight
+        if overrides(formulas, "averaged_weight")
+        else None,
+        rate_in_effect=formulas.rate_in_effect,
+        decays_itself=formulas.decays_itself,
+        ignores_zeros=formulas.ignores_zeros(),
+    )
+
+
+def _without_decay(change: Tensor) -> Tensor:
+    """What a rule that decays itself would change with every `weight_decay` at 0."""
+    decays = (
+        node
+        for node in in_order([change])
+        if node.op == "input" and node.is_scalar and node.detail.endswith("weight_decay.0")
+    )
+    return substitute({"": change}, dict.fromkeys(decays, as_node(0.0)))[""]

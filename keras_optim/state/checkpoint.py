@@ -15,16 +15,20 @@ import numpy as np
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import path_of
-from keras_optim.rules.rule import Slot, Weight
-from keras_optim.state import pairing
-from keras_optim.state.form import AVERAGE, WEIGHT, Form, slot_key
+from keras_optim.state import migrations, pairing, storage
 from keras_optim.state.settings import Membership
-from keras_optim.state.state import Parameter, State, as_array, set_counter
+from keras_optim.state.spec import LAST_WEIGHT, WEIGHT, WeightSpec
+from keras_optim.state.state import (
+    HAS_BEGUN,
+    HAS_GRADIENT,
+    OptimizerState,
+    Parameter,
+    as_array,
+    set_counter,
+)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SMALL, _DATASET = 1 << 16, 1 << 22
-#: Before the names of the weights to train with, where the model was saved with their average.
-_SET_ASIDE = "set_aside."
 
 Arrays = dict[str, np.ndarray]
 
@@ -39,49 +43,72 @@ class CheckpointError(ValueError):
 
 
 def _write(store: Any, header: dict[str, Any], arrays: Iterable[Arrays]) -> None:
+    keys: list[str] = []
+
+    def put(key: str, array: np.ndarray) -> None:
+        """A sharded file limits a dataset's size, so the rest goes into `key+1` and so on."""
+        parts = math.ceil(array.nbytes / (getattr(store, "max_shard_size", math.inf) / 2))
+        for number, part in enumerate(
+            np.array_split(array.ravel(), parts) if parts > 1 else [array]
+        ):
+            keys.append(f"{key}+{number}" if number else key)
+            store[keys[-1]] = part
+
     shared: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     sizes: collections.Counter[str] = collections.Counter()
     totals: collections.Counter[str] = collections.Counter()
     entries = []
     for index, (entry, own) in enumerate(zip(header["weights"], arrays, strict=True)):
-        places: dict[str, Any] = {}
+        locations: dict[str, Any] = {}
         for name, array in own.items():
             if array.size > _SMALL:
-                key = f"{index}.{len(places)}"
-                store[key] = array
+                put(key := f"{index}.{len(locations)}", array)
             else:
                 key = f"{array.dtype}.{totals[array.dtype.name] // _DATASET}"
                 totals[array.dtype.name] += array.size
                 shared[key].append(array.ravel())
-            places[name] = [key, sizes[key], list(array.shape)]
+            locations[name] = [key, sizes[key], list(array.shape)]
             sizes[key] += array.size
-        entries.append(entry | {"arrays": places})
+        entries.append(entry | {"arrays": locations})
     for key, parts in shared.items():
-        store[key] = np.concatenate(parts)
-    # Keras' optimizers skip a file unless it has a dataset for each of their variables.
-    theirs = {own + slots * len(entries) for own in (1, 2, 3) for slots in range(6)}
-    for count in itertools.takewhile(theirs.__contains__, itertools.count(1 + len(sizes))):
-        store[f"padding.{count}"] = np.zeros(1, np.uint8)
+        put(key, np.concatenate(parts))
     text = json.dumps(header | {"format_version": FORMAT_VERSION, "weights": entries})
-    store["header"] = np.frombuffer(text.encode(), np.uint8)
+    put("header", np.frombuffer(text.encode(), np.uint8))
+    # Keras' own optimizers skip a file unless it has one dataset for each of their variables.
+    theirs = {own + slots * len(entries) for own in (1, 2, 3) for slots in range(6)}
+    for count in itertools.takewhile(theirs.__contains__, itertools.count(len(keys))):
+        store[f"padding.{count}"] = np.zeros(1, np.uint8)
 
 
-def save(store: Any, description: dict[str, Any], state: State) -> None:
+def _read(store: Any) -> Arrays:
+    parts: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for key in store.keys():  # noqa: SIM118  A store is no dict.
+        name, _, number = key.partition("+")
+        parts[name][int(number or 0)] = np.asarray(store[key])
+    return {
+        name: np.concatenate([each[n] for n in range(len(each))]) if len(each) > 1 else each[0]
+        for name, each in parts.items()
+    }
+
+
+def save(store: Any, description: dict[str, Any], state: OptimizerState) -> None:
     starts = as_array(state.starts).tolist()
     flags = {name: as_array(variable).tolist() for name, variable in state.flags.items()}
     kept = {name: as_array(variable).tolist() for name, variable in state.kept.items()}
+    checksums = as_array(state.checksums).tolist() if state.checksums is not None else None
     entries = [
         {
             "path": path_of(each.weight),
-            "shape": list(each.form.weight.shape),
-            "dtype": each.form.dtype,
+            "shape": list(each.spec.weight.shape),
+            "dtype": each.spec.dtype,
             "checksum": pairing.checksum(each.weight),
             "trainable": bool(each.weight.trainable),
             **each.membership._asdict(),
             "sparse": each.is_sparse,
-            "start": starts[each.place],
-            "flags": {name: bool(values[each.place]) for name, values in flags.items()},
-            "kept": {} if state.shares_kept else {n: v[each.place] for n, v in kept.items()},
+            "start": starts[each.column],
+            "flags": {name: bool(values[each.column]) for name, values in flags.items()},
+            "kept": {} if state.shares_kept else {n: v[each.column] for n, v in kept.items()},
+            "average_checksum": checksums[each.column] if checksums else 0,
         }
         for each in state.parameters
     ]
@@ -89,16 +116,14 @@ def save(store: Any, description: dict[str, Any], state: State) -> None:
         "batches": int(as_array(state.counter)),
         "applied_rate": float(as_array(state.applied_rate)),
         "kept": {name: each if state.shares_kept else each[0] for name, each in kept.items()},
+        "guard": {name: float(as_array(variable)) for name, variable in state.guard.items()},
         "weights": entries,
     }
-
-    def arrays_of(index: int) -> Arrays:
-        variables = state.parameters[index].variables
-        arrays = {key: as_array(variable) for key, variable in variables.items() if key != WEIGHT}
-        aside = state.set_aside[index] if state.set_aside else {}
-        return arrays | {_SET_ASIDE + key: np.asarray(value) for key, value in aside.items()}
-
-    _write(store, header, map(arrays_of, range(len(entries))))
+    arrays = (
+        {key: as_array(variable) for key, variable in each.variables.items() if key != WEIGHT}
+        for each in state.parameters
+    )
+    _write(store, header, arrays)
 
 
 class Checkpoint:
@@ -106,110 +131,90 @@ class Checkpoint:
 
     def __init__(self, store: Any) -> None:
         try:
-            self.header = header = json.loads(np.asarray(store["header"]).tobytes())
-            if header["format_version"] > FORMAT_VERSION:
+            datasets = _read(store)
+            self.header = header = json.loads(datasets.pop("header").tobytes())
+            #: As it was written. The header and the arrays are brought up to the current format.
+            self.version: int = header["format_version"]
+            if self.version > FORMAT_VERSION:
                 raise CheckpointError(
-                    f"it has format {header['format_version']}, and this release reads up to "
+                    f"it has format {self.version}, and this release reads up to "
                     f"{FORMAT_VERSION}, so upgrade keras-optim"
                 )
-            datasets = {key: np.asarray(store[key]) for key in set(store.keys()) - {"header"}}
-            if header["format_version"] == 1:
-                _upgrade(header, datasets)
+            if self.version == 1:
+                migrations.from_format_1(header, datasets)
             self.entries: list[pairing.Entry] = header["weights"]
             self.arrays = [_arrays_of(entry, datasets) for entry in self.entries]
+            if self.version <= 2:
+                migrations.from_format_2(header, self.arrays)
         except CheckpointError:
             raise
         except (KeyError, TypeError, ValueError, OSError) as error:
             raise CheckpointError(f"it is damaged ({type(error).__name__}: {error})") from error
 
-    @property
-    def is_first_format(self) -> bool:
-        """Whether it lacks a record of how its optimizer was constructed."""
-        return self.header["constructed"] is None
-
-    @property
-    def has_set_aside(self) -> bool:
-        return any(_SET_ASIDE + WEIGHT in arrays for arrays in self.arrays)
-
     def save(self, store: Any, description: dict[str, Any]) -> None:
         _write(store, self.header | description, self.arrays)
 
-    def misfit(self, index: int, form: Form) -> str | None:
-        """Why the state at this index can't serve a weight of this form."""
-        entry, arrays = self.entries[index], self.arrays[index]
-        saved = self._form(index, form)
-        for key, node in saved.variables.items():
-            if key != WEIGHT and (key not in arrays or arrays[key].shape != node.shape):
-                name = key.removeprefix("slot.")
-                return f"it has no `{name}` of shape {node.shape} for '{entry['path']}'"
+    def membership(self, index: int) -> Membership:
+        return Membership(self.entries[index]["group"], self.entries[index]["decays"])
+
+    def misfit(self, index: int, spec: WeightSpec) -> str | None:
+        """Why the state at this index can't serve a weight of this spec."""
+        arrays = self.arrays[index]
+        for name in spec.values.keys() - {LAST_WEIGHT}:
+            for key, node in storage.of_arrays(name, spec.values[name], arrays).inputs.items():
+                if key != WEIGHT and (key not in arrays or arrays[key].shape != node.shape):
+                    path, slot = self.entries[index]["path"], key.removeprefix("slot.")
+                    return f"it has no `{slot}` of shape {node.shape} for '{path}'"
         return None
 
-    def _form(self, index: int, form: Form) -> Form:
-        """The form that this one would have had in the saved optimizer's storage."""
-        slots: dict[str, Slot] = form.slots
-        weight = Weight(form.weight.shape)
-        return Form(weight, form.dtype, form.is_overwritten, slots, self.header["options"])
-
-    def restore(self, state: State, indices: Sequence[int | None]) -> None:
+    def restore(self, state: OptimizerState, indices: Sequence[int | None]) -> None:
         """A weight with no index starts afresh, and counts its updates from now."""
         header = self.header
         updates = header["batches"] // (header["options"]["gradient_accumulation_steps"] or 1)
         entries = [None if index is None else self.entries[index] for index in indices]
         set_counter(state.counter, header["batches"])
-        backend.assign(state.applied_rate, np.asarray(header["applied_rate"], state.dtype))
 
-        def assign(variable: Any, first: float, each: list[float]) -> None:
-            backend.assign(variable, np.array([first, *each], variable.dtype))
-
-        assign(state.starts, 0, [entry["start"] if entry else updates for entry in entries])
-        for name, variable in state.flags.items():
-            assign(
-                variable,
-                0,
-                [bool(entry and entry["flags"].get(name, updates)) for entry in entries],
+        def assign(variable: Any, own: float, of_entry: Any = None, fresh: float = 0) -> None:
+            each = [of_entry(entry) if entry else fresh for entry in entries] if of_entry else None
+            backend.assign(
+                variable, np.array(own if each is None else [own, *each], variable.dtype)
             )
+
+        assign(state.applied_rate, header["applied_rate"])
+        assign(state.starts, 0, lambda entry: entry["start"], updates)
+        for name, variable in state.flags.items():
+            # Format 1 has no record of these two, which any update sets.
+            unknown = bool(updates) and name in (HAS_BEGUN, HAS_GRADIENT)
+            assign(variable, 0, lambda entry, n=name, u=unknown: entry["flags"].get(n, u))
+        for name, variable in state.guard.items():
+            assign(variable, header["guard"].get(name, 0.0))
         for name, variable in state.kept.items():
-            own = header["kept"][name]
-            if state.shares_kept:
-                backend.assign(variable, np.asarray(own, state.dtype))
+            if (own := header["kept"].get(name)) is not None:
+                of_entry = lambda entry, n=name, own=own: entry["kept"].get(n, own)  # noqa: E731
+                assign(variable, own, None if state.shares_kept else of_entry, own)
+        if state.checksums is not None:
+            sums = map(migrations.average_checksum, entries, (x.weight for x in state.parameters))
+            backend.assign(state.checksums, np.array([0, *sums], "int32"))
+            state.may_hold_average = True
+        for parameter, index in zip(state.parameters, indices, strict=True):
+            if index is None:
+                parameter.restart()
             else:
-                assign(
-                    variable,
-                    own,
-                    [entry["kept"].get(name, own) if entry else own for entry in entries],
-                )
-        aside = [
-            self._restore_one(parameter, index)
-            for parameter, index in zip(state.parameters, indices, strict=True)
-        ]
-        state.set_aside = aside if any(aside) else None
+                parameter.is_sparse = self.entries[index]["sparse"]
+                _restore_arrays(parameter, self.arrays[index])
 
-    def _restore_one(self, parameter: Parameter, index: int | None) -> dict[str, Any]:
-        if index is None:
-            parameter.restart()
-            return {}
-        form, saved = parameter.form, self._form(index, parameter.form)
-        parameter.is_sparse = self.entries[index]["sparse"]
 
-        def converted(name: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
-            if type(saved.values[name]) is type(form.values[name]):
-                return {key: arrays[key] for key in form.values[name].inputs}
-            return form.encode(name, saved.decode(name, arrays))
-
-        arrays = self.arrays[index]
-        for name, held in form.values.items():
-            if name != WEIGHT:
-                parameter.assign(converted(name, arrays))
-            elif len(held.inputs) > 1:
-                own = converted(name, {WEIGHT: as_array(parameter.weight), **arrays})
-                parameter.assign({key: array for key, array in own.items() if key != WEIGHT})
-        aside = {
-            k.removeprefix(_SET_ASIDE): v for k, v in arrays.items() if k.startswith(_SET_ASIDE)
-        }
-        return aside and converted(WEIGHT, aside) | {"checksum": aside["checksum"]}
-
-    def membership(self, index: int) -> Membership:
-        return Membership(self.entries[index]["group"], self.entries[index]["decays"])
+def _restore_arrays(parameter: Parameter, arrays: Mapping[str, np.ndarray]) -> None:
+    """Values that were saved under another `state_dtype` are converted."""
+    for name, stored in parameter.spec.values.items():
+        keys = stored.inputs.keys() - {WEIGHT}
+        if not keys or (name != WEIGHT and name not in arrays):
+            continue
+        saved, own = storage.of_arrays(name, stored, arrays), arrays
+        if type(saved) is not type(stored):
+            weight = {WEIGHT: as_array(parameter.weight)} if name == WEIGHT else {}
+            own = storage.encode(stored, storage.decode(saved, {**arrays, **weight}))
+        parameter.assign({key: own[key] for key in keys})
 
 
 def _arrays_of(entry: pairing.Entry, datasets: Arrays) -> Arrays:
@@ -223,21 +228,3 @@ def _arrays_of(entry: pairing.Entry, datasets: Arrays) -> Arrays:
             )
         arrays[name] = flat.reshape(shape)
     return arrays
-
-
-def _upgrade(header: dict[str, Any], datasets: Arrays) -> None:
-    """Format 1 had a dataset for each array, one set of kept scalars, and no `constructed`."""
-    names = {name: slot_key(name) for name in header["slots"]}
-    names |= {"compensation": f"{WEIGHT}.rest", "average_compensation": f"{AVERAGE}.rest"}
-    if header["options"]["use_ema"]:
-        names[AVERAGE] = AVERAGE
-    scalars = {key: float(array) for key, array in datasets.items() if not key[0].isdigit()}
-    header |= {"constructed": None, "applied_rate": scalars.pop("applied_learning_rate")}
-    header |= {"kept": scalars, "groups": [], "rate_scale": 1.0}
-    for index, entry in enumerate(header["weights"]):
-        entry |= {"group": None, "start": 0, "kept": {}}
-        entry["flags"] = {"has_gradient": entry.pop("received")}
-        entry["arrays"] = {
-            names.get(name, name): [f"{index}.{name}", 0, entry["shape"]]
-            for name in entry["arrays"]
-        }

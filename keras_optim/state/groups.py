@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from keras_optim.backends.base import Variable, path_of
+from keras_optim.state.schedule import serialized
 
 
 def short_path(path: str) -> str:
@@ -43,9 +44,7 @@ class Members:
     def _has_path(self, name: str) -> bool:
         """A path lacks its outer parts if the layer was built on its own."""
         return any(
-            each == name
-            or (f"/{each}".endswith(f"/{name}") and "/" in name)
-            or name.endswith(f"/{each}")
+            f"/{name}".endswith(f"/{each}") or ("/" in name and each.endswith(f"/{name}"))
             for each in self.paths
         )
 
@@ -90,6 +89,6 @@ class Group(Members):
             "name": self.name,
             **super().config(),
             "rate_multiplier": self.rate_multiplier,
-            "options": dict(self.options),
+            "options": {name: serialized(value) for name, value in self.options.items()},
             "has_matched": self.has_matched,
         }

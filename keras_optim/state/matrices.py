@@ -34,9 +34,11 @@ def _matrix(weight: Variable, layer: keras.Layer | None) -> Matrix | None:
     if is_flat or _VECTORS.search(name):
         return None
     axes = tuple(range(len(shape)))
-    if isinstance(layer, keras.layers.EinsumDense) and name == "kernel":
+    if isinstance(layer, keras.layers.EinsumDense) and name in ("kernel", "lora_kernel_a"):
         inputs, kernel, outputs = re.split(",|->", layer.equation.replace(" ", ""))
         shared = [axis for axis in axes if kernel[axis] in inputs]
+        if name != "kernel":  # LoRA's first factor has the rank in place of the kernel's last axis.
+            shared = [axis for axis in shared if axis != axes[-1]] or list(axes[:-1])
         stack = tuple(axis for axis in shared if kernel[axis] in outputs)
         return Matrix(shape, tuple(axis for axis in shared if axis not in stack), stack)
     if isinstance(layer, _TRANSPOSED):

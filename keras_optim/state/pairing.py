@@ -17,6 +17,7 @@ import numpy as np
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Variable, path_of
 from keras_optim.rules.operations import HALVES
+from keras_optim.state.adapters import is_adapter
 from keras_optim.state.groups import short_path
 from keras_optim.state.state import as_array
 
@@ -30,11 +31,6 @@ def checksum(weight: Variable) -> int | None:
         return None
     values = as_array(weight).ravel()
     return zlib.crc32(values[:: values.size // _SAMPLES | 1].astype(np.float32).tobytes())
-
-
-def is_adapter(weight: Variable) -> bool:
-    """Keras merges a LoRA adapter into its kernel on saving, and starts it anew on loading."""
-    return path_of(weight).rpartition("/")[2].startswith("lora_")
 
 
 def _unnumbered(path: str) -> str:
@@ -94,7 +90,9 @@ def pair_up(weights: Sequence[Variable], saved: list[Entry], are_loaded: bool) -
         for name in (str, short_path):
             join(lambda i, name=name: name(paths[i]), lambda entry, name=name: name(entry["path"]))  # type: ignore[misc]
     return [
-        None if is_adapter(weight) and sums[i] is not None and i not in confirmed else pairs.get(i)
+        None
+        if is_adapter(paths[i]) and sums[i] is not None and i not in confirmed
+        else pairs.get(i)
         for i, weight in enumerate(weights)
     ]
 

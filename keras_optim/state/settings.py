@@ -16,11 +16,12 @@ RATE_MULTIPLIER = "rate_multiplier"
 #: The learning rate in the weights' precision, where Keras' variable for it has less.
 TYPED_RATE = "typed_rate"
 #: Live options that have one value for all weights.
-UNGROUPED = ("global_clipnorm", "loss_scale_factor")
-_OWN_LINES = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
-#: Keras' wrappers copy variables from a file by position, and raise where a shape differs. So the
-#: variable has this many lines, whatever the algorithm.
-_LINES = 24
+UNGROUPED = ("global_clipnorm", "loss_scale_factor", "skip_spikes")
+_OWN_ROWS = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
+#: The same for every algorithm, since Keras' wrappers copy a file's variables by position.
+_ROWS = 24
+#: In the place of a scheduled option's number stands a multiple of this, which names the schedule.
+_SCHEDULE_MARK = -(2.0**100)
 
 
 class Membership(NamedTuple):
@@ -28,6 +29,15 @@ class Membership(NamedTuple):
 
     group: int | None = None
     decays: bool = True
+
+
+class ScheduledOption(NamedTuple):
+    """A schedule, and the mark that stands for it in the first of its option's rows."""
+
+    source: Any
+    option: Option
+    rows: list[int]
+    mark: float
 
 
 class Settings:
@@ -42,14 +52,14 @@ class Settings:
         #: The live options that a rule has read from `self`, so that its graph holds their values.
         self.baked: set[str] = set()
         self.is_tracing = False
-        self._lines = {
+        self._rows_of = {
             name: [f"{name}.{part}" for part in range(option.width)]
             for name, option in options.items()
             if option.width
         }
-        used = (*_OWN_LINES, *(line for each in self._lines.values() for line in each))
-        #: The names of the hyperparameter variable's lines.
-        self.lines = (*used, *(f"unused.{line}" for line in range(len(used), _LINES)))
+        used = (*_OWN_ROWS, *(row for each in self._rows_of.values() for row in each))
+        #: The names of the hyperparameter variable's rows.
+        self.rows = (*used, *(f"unused.{row}" for row in range(len(used), _ROWS)))
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -60,7 +70,7 @@ class Settings:
             self.is_tracing = earlier
 
     def structure(self) -> dict[str, Any]:
-        """All that a compiled step depends on."""
+        """All that a compiled step depends on, apart from the schedules."""
         return {
             name: value if name in self.baked else self.options[name].structure(value)
             for name, value in self.values.items()
@@ -69,38 +79,63 @@ class Settings:
     def for_step(self) -> dict[str, Any]:
         """Each live option as a rule sees it."""
         return {
-            name: self.options[name].for_step(list(map(nodes.setting, lines)))
-            for name, lines in self._lines.items()
+            name: self.options[name].for_step(list(map(nodes.setting, rows)))
+            for name, rows in self._rows_of.items()
         }
 
-    def encode(self, memberships: Iterable[Membership]) -> np.ndarray:
-        """The hyperparameter variable: the optimizer's own numbers first, then each weight's."""
-        everyone = [Membership(), *memberships]
-        numbers = {each: self._numbers(each) for each in set(everyone)}
-        return np.array([numbers[each] for each in everyone], "float64").T
+    def schedules(self) -> list[ScheduledOption]:
+        """Those of the optimizer itself, and then of each group."""
+        return [
+            ScheduledOption(
+                value, self.options[name], list(map(self.rows.index, rows)), _mark(group)
+            )
+            for group in (None, *range(len(self.groups)))
+            for name, rows in self._rows_of.items()
+            if callable(value := (self.values if group is None else self._own(group)).get(name))
+        ]
 
-    def _numbers(self, membership: Membership) -> list[float]:
-        group = Group() if membership.group is None else self.groups[membership.group]
-        # An algorithm may have a second decay, such as Muon's `adam_weight_decay`.
-        decays = [name for name in self._lines if name.endswith("weight_decay")]
-        values = dict(self.values)
-        if "weight_decay" in group.options:
-            values |= dict.fromkeys(decays, group.options["weight_decay"])
-        values |= group.options | dict.fromkeys(() if membership.decays else decays, 0.0)
-        encoded = (self.options[name].encode(values[name]) for name in self._lines)
-        own = (1.0, self.rate_scale * group.rate_multiplier, self.typed_rate)
-        numbers = [*own, *(number for each in encoded for number in each)]
-        return numbers + [0.0] * (len(self.lines) - len(numbers))
+    def _own(self, group: int) -> dict[str, Any]:
+        """The values that a group sets. Its decay stands for every decay, such as Muon's second."""
+        options = self.groups[group].options
+        if "weight_decay" not in options:
+            return options
+        return dict.fromkeys(self._decays(), options["weight_decay"]) | options
+
+    def _decays(self) -> list[str]:
+        return [name for name in self._rows_of if name.endswith("weight_decay")]
+
+    def encode(self, memberships: Iterable[Membership]) -> np.ndarray:
+        """The hyperparameter variable: the optimizer's own column, then one for each weight."""
+        everyone = [Membership(), *memberships]
+        columns = {each: self._column(each) for each in set(everyone)}
+        return np.array([columns[each] for each in everyone], "float64").T.copy()
+
+    def _column(self, membership: Membership) -> list[float]:
+        group, decays = membership
+        own = {} if group is None else self._own(group)
+        values = self.values | own | dict.fromkeys(() if decays else self._decays(), 0.0)
+        multiplier = 1.0 if group is None else self.groups[group].rate_multiplier
+        numbers = [1.0, self.rate_scale * multiplier, self.typed_rate]
+        for name, rows in self._rows_of.items():
+            if callable(values[name]):
+                numbers += [_mark(group if name in own else None)] * len(rows)
+            else:
+                numbers += self.options[name].encode(values[name])
+        return numbers + [0.0] * (len(self.rows) - len(numbers))
 
     def follow(self, stored: np.ndarray) -> None:
         """Take over the numbers that were overwritten from outside, as by `set_weights`."""
         expected = self.encode(())[:, 0].astype(stored.dtype)
-        changed = {line for line, a, b in zip(self.lines, stored, expected, strict=True) if a != b}
-        numbers = dict(zip(self.lines, stored.tolist(), strict=True))
+        changed = {row for row, a, b in zip(self.rows, stored, expected, strict=True) if a != b}
+        numbers = dict(zip(self.rows, stored.tolist(), strict=True))
         if RATE_MULTIPLIER in changed:
             self.rate_scale = numbers[RATE_MULTIPLIER]
         if TYPED_RATE in changed:
             self.typed_rate = numbers[TYPED_RATE]
-        for name, lines in self._lines.items():
-            if changed.intersection(lines):
-                self.values[name] = self.options[name].decode([numbers[line] for line in lines])
+        for name, rows in self._rows_of.items():
+            if changed.intersection(rows) and numbers[rows[0]] > _SCHEDULE_MARK:
+                self.values[name] = self.options[name].decode([numbers[row] for row in rows])
+
+
+def _mark(group: int | None) -> float:
+    return _SCHEDULE_MARK * (1 if group is None else 2 + group)

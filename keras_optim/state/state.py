@@ -9,11 +9,23 @@ import numpy as np
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable, path_of
-from keras_optim.state.form import AVERAGE, WEIGHT, Form, slot_key
+from keras_optim.state import storage
 from keras_optim.state.settings import RATE_MULTIPLIER, Membership, Settings
+from keras_optim.state.spec import AVERAGE, LAST_WEIGHT, WEIGHT, WeightSpec, slot_key
 
 #: Keras' `Optimizer.add_variable`.
 AddVariable = Callable[..., Variable]
+
+CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
+# Flags, which are 1 or 0 for each weight.
+HAS_BEGUN, HAS_GRADIENT, HAS_LAST_WEIGHT = "has_begun", "has_gradient", "has_last_weight"
+HOLDS_AVERAGE = "holds_average"
+#: The scalars behind `skip_nonfinite` and `skip_spikes`.
+GUARD = ("is_accepted", "skipped_updates", "skipped_in_a_row", "usual_norm")
+#: How many updates' measurements are kept, and how many scalars each has besides the weights'.
+HISTORY_LENGTH, HISTORY_SCALARS = 64, 12
+#: The sums of squares that are measured for each weight.
+MEASURES = ("gradient", "change", "weight")
 
 
 def as_array(variable: Variable) -> np.ndarray:
@@ -24,41 +36,43 @@ def as_array(variable: Variable) -> np.ndarray:
 class Parameter:
     """A weight with everything that the optimizer keeps for it."""
 
-    def __init__(self, weight: Variable, form: Form, place: int, add_variable: AddVariable) -> None:
+    def __init__(
+        self, weight: Variable, spec: WeightSpec, column: int, membership: Membership
+    ) -> None:
         self.weight = weight
-        self.form = form
-        self.size = math.prod(form.weight.shape)
+        self.spec = spec
+        self.size = math.prod(spec.weight.shape)
         #: In the table of settings, and in every vector that has a number for each weight.
-        self.place = place
+        self.column = column
+        self.membership = membership
         self.device = backend.device_of(weight)
-        self.membership = Membership()
         #: Whether its latest gradient was sparse, which is what `lazy` goes by.
         self.is_sparse = False
         self.variables = {WEIGHT: weight}
-        for key, node in form.variables.items():
-            if key == WEIGHT:
-                continue
-            # A distribution shards by name, so only what has the weight's shape gets its name.
-            is_alike = node.shape == form.weight.shape
-            owner = path_of(weight).replace("/", "_").replace(":", "_") if is_alike else place
-            with backend.beside(weight):
-                self.variables[key] = add_variable(
-                    node.shape,
-                    self._initializer(key),
-                    node.dtype,
-                    layout=getattr(weight, "_layout", None) if is_alike else None,
-                    name=f"{owner}_{key.removeprefix('slot.').replace('.', '_').replace('/', '_')}",
-                )
+
+    def create(self, key: str, add_variable: AddVariable) -> None:
+        # A distribution shards by name, so only what has the weight's shape gets its name.
+        node, path = self.spec.variables[key], path_of(self.weight)
+        is_alike = node.shape == self.spec.weight.shape
+        owner = path.replace("/", "_").replace(":", "_") if is_alike else self.column
+        with backend.beside(self.weight):
+            self.variables[key] = add_variable(
+                node.shape,
+                self._initializer(key),
+                node.dtype,
+                layout=getattr(self.weight, "_layout", None) if is_alike else None,
+                name=f"{owner}_{key.removeprefix('slot.').replace('.', '_').replace('/', '_')}",
+            )
 
     def _initializer(self, key: str) -> Callable[..., Tensor]:
         if key == AVERAGE and backend.is_readable(self.weight):
             # So that a swap before the first update does not zero the model.
             return lambda shape, dtype: backend.copy(backend.read(self.weight))
-        start = {slot_key(name): slot.start for name, slot in self.form.slots.items()}.get(key)
+        start = {slot_key(name): slot.start for name, slot in self.spec.slots.items()}.get(key)
         if (
             not start
             or callable(start)
-            or self.form.variables[key].dtype != self.form.compute_dtype
+            or self.spec.variables[key].dtype != self.spec.compute_dtype
         ):
             return keras.initializers.Zeros()
         # Keras' `Constant` would round a float64 value to float32.
@@ -70,9 +84,12 @@ class Parameter:
                 backend.assign(variable, self._initializer(key)(variable.shape, variable.dtype))
 
     def read(self, name: str) -> np.ndarray:
-        """One of the form's values, in full precision."""
-        keys = self.form.values[name].inputs
-        return self.form.decode(name, {key: as_array(self.variables[key]) for key in keys})
+        """One of the spec's values, in full precision."""
+        stored = self.spec.values[name]
+        return storage.decode(stored, {key: as_array(self.variables[key]) for key in stored.inputs})
+
+    def write(self, name: str, value: np.ndarray) -> None:
+        self.assign(storage.encode(self.spec.values[name], value))
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
         """The variables may take over the arrays' memory."""
@@ -90,9 +107,10 @@ class Needs(NamedTuple):
     shares_kept: bool
     #: Whether it asks which update is a weight's first.
     first_update: bool
+    has_average: bool
 
 
-class State:
+class OptimizerState:
     """Held in one plain object, which neither Keras nor TensorFlow walks and wraps.
 
     All-zero variables are a fresh state: the first update puts in any other starting values.
@@ -100,26 +118,26 @@ class State:
 
     def __init__(
         self,
-        weights: list[Variable],
-        forms: list[Form],
-        memberships: list[Membership],
+        parameters: list[Parameter],
         settings: Settings,
         needs: Needs,
         counter: Variable,
         add_variable: AddVariable,
     ) -> None:
+        self.parameters = parameters
         self.settings = settings
-        self.dtype = dtype_for(forms)
+        self.dtype = dtype_for([each.spec for each in parameters])
         #: Counts micro-batches.
         self.counter = counter
         self.is_traced = self.has_stepped = False
-        #: The weights to train with, while the model holds others to evaluate with.
-        self.set_aside: list[dict[str, Any]] | None = None
-        places = (1 + len(weights),)
+        #: False if it is known, without a look at the device, that no weight holds its average.
+        self.may_hold_average = False
+        columns, options = (1 + len(parameters),), settings.values
 
-        def add(name: str, value: Any, dtype: str = self.dtype, is_scalar: bool = True) -> Variable:
+        def add(name: str, value: Any, dtype: str = self.dtype, on_host: bool = True) -> Variable:
             array = np.asarray(value, dtype)
-            with backend.scalar_scope() if is_scalar else backend.beside(weights[0]):
+            is_on_host = on_host or not parameters
+            with backend.scalar_scope() if is_on_host else backend.beside(parameters[0].weight):
                 return add_variable(
                     array.shape,
                     lambda shape, dtype: keras.ops.convert_to_tensor(array.copy(), dtype),
@@ -128,49 +146,68 @@ class State:
                     name=name,
                 )
 
+        def add_flags(**wanted: Any) -> None:
+            self.flags |= {name: add(name, np.zeros(columns)) for name in wanted if wanted[name]}
+
+        # `tf.train.Checkpoint` and `set_weights` go by position, so this order must stay, and any
+        # new variable goes last.
+        numbers = self._encoded()
         #: What a step goes by if it finds the hyperparameters zeroed.
-        self.fallback = self._fallback(settings.encode(memberships))
-        self.hyperparameters = add("hyperparameters", settings.encode(memberships))
+        self.fallback = self._fallback(numbers.copy())
+        self.hyperparameters = add("hyperparameters", numbers)
         self.applied_rate = add("applied_learning_rate", 0.0)
         #: For each weight, the updates that there had been when it joined.
-        self.starts = add("starts", np.zeros(places), counter.dtype)
-        self.shares_kept = shares_kept = needs.shares_kept
+        self.starts = add("starts", np.zeros(columns), counter.dtype)
+        self.shares_kept = shared = needs.shares_kept
         self.kept = {
-            name: add(
-                name, np.full(() if shares_kept else places, value), is_scalar=not shares_kept
-            )
+            name: add(name, np.full(() if shared else columns, value), on_host=not shared)
             for name, value in needs.kept.items()
         }
-        #: Numbers that are 1 or 0 for each weight.
         self.flags: dict[str, Variable] = {}
-        if needs.first_update:
-            self.flags["has_begun"] = add("has_begun", np.zeros(places))
-        if settings.values["gradient_accumulation_steps"]:
-            self.flags["has_gradient"] = add("has_gradient", np.zeros(places))
-        self.parameters = [
-            Parameter(weight, form, place, add_variable)
-            for place, (weight, form) in enumerate(zip(weights, forms, strict=True), 1)
-        ]
-        for parameter, membership in zip(self.parameters, memberships, strict=True):
-            parameter.membership = membership
+        add_flags(has_begun=needs.first_update, has_gradient=options["gradient_accumulation_steps"])
+        for parameter in parameters:
+            for key in parameter.spec.variables:
+                if key not in (WEIGHT, LAST_WEIGHT):
+                    parameter.create(key, add_variable)
+        remembering = [each for each in parameters if LAST_WEIGHT in each.spec.variables]
+        for parameter in remembering:
+            parameter.create(LAST_WEIGHT, add_variable)
+        add_flags(has_last_weight=remembering, holds_average=needs.has_average)
+        #: Of each weight while it holds its average, to tell whether it has been assigned since.
+        self.checksums = add("checksums", np.zeros(columns), "int32") if needs.has_average else None
+        skips = options["skip_nonfinite"] or options["skip_spikes"]
+        self.guard = {name: add(name, 0.0, on_host=False) for name in GUARD if skips}
+        #: A row for each of the latest updates, newest first. It is written only if it is watched.
+        width = HISTORY_SCALARS + len(MEASURES) * len(parameters)
+        self.history = add("history", np.zeros((HISTORY_LENGTH, width)), "float32", on_host=False)
+        self.measured_updates = add("measured_updates", 0, counter.dtype)
+        flags = self.flags.keys() & {HAS_LAST_WEIGHT, HOLDS_AVERAGE}
+        #: How many variables, all at the end, a list of arrays from an earlier release lacks.
+        self.added_in_format_3 = (
+            len(remembering) + len(flags) + needs.has_average + len(self.guard) + 2
+        )
+
+    def _encoded(self) -> np.ndarray:
+        return self.settings.encode(parameter.membership for parameter in self.parameters)
 
     def _fallback(self, numbers: np.ndarray) -> np.ndarray:
-        numbers[self.settings.lines.index(RATE_MULTIPLIER)] /= self.settings.rate_scale or 1
+        numbers[self.settings.rows.index(RATE_MULTIPLIER)] /= self.settings.rate_scale or 1
         return numbers.astype(self.dtype)
 
     def variables(self) -> list[Variable]:
-        """All that a step may write to."""
+        """All that an update may write to."""
         own = (variable for each in self.parameters for variable in each.variables.values())
-        return [self.applied_rate, *self.kept.values(), *self.flags.values(), *own]
+        shared = (*self.kept.values(), *self.flags.values(), *self.guard.values())
+        measured = (self.history, self.measured_updates)
+        return [self.counter, self.applied_rate, *measured, *shared, *own]
 
     def write_settings(self) -> None:
-        numbers = self.settings.encode(parameter.membership for parameter in self.parameters)
+        numbers = self._encoded()
         backend.assign(self.hyperparameters, numbers.astype(self.dtype))
         self.fallback = self._fallback(numbers)
 
     def holds_settings(self) -> bool:
-        numbers = self.settings.encode(parameter.membership for parameter in self.parameters)
-        return np.array_equal(as_array(self.hyperparameters), numbers.astype(self.dtype))
+        return np.array_equal(as_array(self.hyperparameters), self._encoded().astype(self.dtype))
 
     def read_settings(self) -> None:
         """Bring the options up to date with a variable that was written from outside."""
@@ -184,8 +221,8 @@ class State:
             self.write_settings()
 
     def restart(self) -> None:
-        self.set_aside = None
-        for variable in (self.counter, self.applied_rate, self.starts, *self.flags.values()):
+        scalars = (*self.flags.values(), *self.guard.values())
+        for variable in (self.counter, self.applied_rate, self.starts, *scalars):
             backend.assign(variable, np.zeros(variable.shape, variable.dtype))
         for parameter in self.parameters:
             parameter.restart()
@@ -195,6 +232,6 @@ def set_counter(counter: Variable, batches: int) -> None:
     backend.assign(counter, np.asarray(min(batches, np.iinfo(counter.dtype).max), counter.dtype))
 
 
-def dtype_for(forms: list[Form]) -> str:
+def dtype_for(specs: list[WeightSpec]) -> str:
     """Of the scalars."""
-    return "float64" if any(form.dtype == "float64" for form in forms) else "float32"
+    return "float64" if any(spec.dtype == "float64" for spec in specs) else "float32"

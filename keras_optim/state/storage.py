@@ -1,9 +1,16 @@
 """How a value is held in variables, as nodes of the graph that updates it."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+
+from keras_optim.lowering.arrays import NUMPY
+from keras_optim.lowering.program import Program
 from keras_optim.rules import node as nodes
 from keras_optim.rules import ops
+from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import Node, apply, cast
 from keras_optim.rules.operations import HALVES, Kind, Shape, Type, block_count
 
@@ -61,6 +68,8 @@ class Compensated(Plain):
     """A 16-bit weight, and in float32 what rounding has dropped from it."""
 
     _REST_DTYPE = "float32"
+    #: Allows for the rounding of the rest itself.
+    _MARGIN = 0.99
 
     def __init__(self, name: str, shape: Shape, dtype: str) -> None:
         super().__init__(name, shape, dtype)
@@ -68,7 +77,10 @@ class Compensated(Plain):
 
     def load(self) -> Node:
         rounded = super().load()
-        return rounded + self._decode(rounded)
+        rest = self._decode(rounded)
+        # A rest that would move the weight belongs to a value that someone has since replaced.
+        tried = nodes.convert("round", rounded + rest * self._MARGIN, self.main.dtype)
+        return ops.where(cast(tried, "float32") == rounded, rounded + rest, rounded)
 
     def store(self, value: Node) -> dict[str, Node]:
         rounded = nodes.convert("round", value, self.main.dtype)
@@ -190,3 +202,32 @@ def of_weight(name: str, shape: Shape, dtype: str, state_dtype: str | None) -> P
 
 def of_slot(name: str, shape: Shape, dtype: str, state_dtype: str | None) -> Plain:
     return _COMPACT.get(state_dtype or "", Plain)(name, shape, working_dtype(dtype))
+
+
+def of_arrays(name: str, like: Plain, arrays: Mapping[str, Any]) -> Plain:
+    """How a value is stored in these arrays of a checkpoint. `like` is how it is stored now."""
+    shape, found = like.main.shape, arrays.get(name)
+    if isinstance(like, Compensated):
+        is_a_byte = getattr(arrays.get(f"{name}.rest"), "dtype", None) == "int8"
+        return of_weight(name, shape, like.main.dtype, "int8" if is_a_byte else None)
+    if type(like) is Plain and like.main.dtype in HALVES:
+        return like
+    dtype = "" if found is None else found.dtype.name
+    return of_slot(name, shape, like.compute_dtype, "int8" if dtype == "uint8" else dtype)
+
+
+def decode(stored: Plain, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A value in full precision, from the arrays of its variables."""
+    return compute({"": stored.load()}, arrays)[""]
+
+
+def encode(stored: Plain, value: np.ndarray) -> dict[str, np.ndarray]:
+    given = nodes.tensor("value", stored.main.shape, stored.compute_dtype, stored.compute_dtype)
+    zeros = {key: np.zeros(node.shape, node.dtype) for key, node in stored.inputs.items()}
+    inputs = {**zeros, "value": np.asarray(value, stored.compute_dtype), PHASE: 0.0}
+    return compute(stored.store(given), inputs)
+
+
+def compute(outputs: dict[str, Node], inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    with np.errstate(all="ignore"):
+        return Program(Graph(outputs), "float64").run(NUMPY, inputs)

@@ -1,76 +1,116 @@
-"""Exchanging the weights to train with for those to evaluate with."""
+"""Exchanging the weights to train with for those to evaluate with. It all happens on the device.
 
-import zlib
-from typing import Any
+Under `use_ema`, a weight and its moving average change places. A rule's own average is computed
+into the weight, while `LAST_WEIGHT` keeps the value to train with. Either way a flag says that the
+weight holds its average, and a checksum shows whether someone has assigned to it since.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from keras_optim.backends.active import backend
-from keras_optim.state.form import AVERAGE, WEIGHT
-from keras_optim.state.state import Parameter, State, as_array
-from keras_optim.step.stepper import Stepper
+from keras_optim.rules.graph import Graph
+from keras_optim.state.spec import AVERAGE, LAST_WEIGHT, WEIGHT, WeightSpec
+from keras_optim.state.state import HAS_LAST_WEIGHT, HOLDS_AVERAGE, Parameter, as_array
+from keras_optim.step.stepper import Stepper, run_all
 
-
-def _has_average(stepper: Stepper) -> bool:
-    return int(as_array(stepper.state.counter)) >= stepper.batches_per_update
-
-
-def overwrite(stepper: Stepper, parameters: list[Parameter]) -> None:
-    """Put the average into these weights."""
-    if not _has_average(stepper):
-        return
-    table, _ = stepper.tables.at(backend.read_for_host(stepper.state.counter))
-    key = f"average of {[each.place for each in parameters]}"
-    if key not in stepper.cache:  # A backend keeps what it has compiled in the job.
-        graphs = ((stepper.recipe.evaluation_weight(each.form), each) for each in parameters)
-        stepper.cache[key] = stepper.planner.jobs((g, each, None) for g, each in graphs if g)
-    for job in stepper.cache[key]:
-        stage = job.lowered.whole
-        inputs = backend.read_inputs(job, stage, [])
-        for name, values in backend.evaluate(job.lowered, stage, inputs, table).items():
-            for variable, value in zip(job.variables[name], values, strict=True):
-                backend.assign(variable, value)
+_EXCHANGE = ((WEIGHT, AVERAGE), (AVERAGE, WEIGHT))
 
 
 def put_in(stepper: Stepper) -> bool:
-    """Set the weights aside, on the host, for their average. Returns whether that was needed."""
-    state = stepper.state
-    forget_changed(state)
-    if state.set_aside is not None or not _has_average(stepper):
+    """Give the model its average. Returns False if it has that already, or if there is none yet."""
+    state, tracer = stepper.state, stepper.tracer
+    if not _has_updated(stepper) or _holding(stepper):
         return False
-    aside: list[dict[str, Any]] = [
-        {key: as_array(each.variables[key]).copy() for key in each.form.values[WEIGHT].inputs}
-        for each in state.parameters
-    ]
-    overwrite(stepper, state.parameters)
-    for own, parameter in zip(aside, state.parameters, strict=True):
-        own["checksum"] = np.asarray(_checksum(parameter), "float64")
-    state.set_aside = aside
+    parameters = state.parameters
+    if tracer.options["use_ema"]:
+        _copy(stepper, parameters, *_EXCHANGE)
+    else:
+        _run(stepper, "own average", tracer.put_in_own_average, parameters)
+        if HAS_LAST_WEIGHT in state.flags:
+            _set_flag(stepper, HAS_LAST_WEIGHT, parameters)
+        for weight in (each.weight for each in parameters if each.weight.constraint is not None):
+            backend.assign(weight, weight.constraint(backend.read(weight)))
+    _note_holding(stepper, parameters)
     return True
 
 
-def _checksum(parameter: Parameter) -> int:
-    return zlib.crc32(as_array(parameter.weight).ravel().view(np.uint8).data)
+def overwrite(stepper: Stepper, parameters: list[Parameter]) -> None:
+    """Make the moving average the weights to train with, as Keras does at the end of `fit`."""
+    if _has_updated(stepper) and not _holding(stepper):
+        _copy(stepper, parameters, (WEIGHT, AVERAGE))
+        _note_holding(stepper, parameters)
 
 
-def forget_changed(state: State) -> None:
-    """A weight that was assigned to while it held the average keeps what it was given."""
-    if state.set_aside is None:
-        return
-    for own, parameter in zip(state.set_aside, state.parameters, strict=True):
-        if own and own["checksum"] != _checksum(parameter):
-            own.clear()
-            if (
-                flag := state.flags.get("has_begun")
-            ) is not None and AVERAGE not in parameter.variables:
-                # Slots that start from the weight, as Schedule-Free's does, start from it anew.
-                has_begun = as_array(flag).copy()
-                has_begun[parameter.place] = 0
-                backend.assign(flag, has_begun)
-    state.set_aside = state.set_aside if any(state.set_aside) else None
+def take_out(stepper: Stepper) -> None:
+    """Give the model back the weights to train with."""
+    if holding := _holding(stepper):
+        moves = _EXCHANGE if stepper.tracer.options["use_ema"] else [(WEIGHT, LAST_WEIGHT)]
+        _copy(stepper, [each for each in holding if moves[0][1] in each.spec.values], *moves)
+        _set_flag(stepper, HOLDS_AVERAGE, [])
+    stepper.state.may_hold_average = False
 
 
-def take_out(state: State) -> None:
-    for own, parameter in zip(state.set_aside or (), state.parameters, strict=False):
-        parameter.assign({key: array for key, array in own.items() if key != "checksum"})
-    state.set_aside = None
+def restart(stepper: Stepper, parameters: list[Parameter]) -> None:
+    """The moving averages of these weights start again from their values."""
+    if stepper.tracer.options["use_ema"]:
+        _copy(stepper, parameters, (AVERAGE, WEIGHT))
+
+
+def _has_updated(stepper: Stepper) -> bool:
+    return int(as_array(stepper.state.counter)) >= stepper.batches_per_update
+
+
+def _holding(stepper: Stepper) -> list[Parameter]:
+    """The weights that hold their average. One that has been assigned to no longer does."""
+    state = stepper.state
+    flags = as_array(state.flags[HOLDS_AVERAGE])
+    flagged = [each for each in state.parameters if flags[each.column]]
+    if not flagged:
+        return []
+    noted, now = as_array(state.checksums), _checksums(stepper, flagged)
+    holding = [each for each in flagged if noted[each.column] == now[each.column]]
+    if len(holding) < len(flagged):
+        restart(stepper, [each for each in flagged if noted[each.column] != now[each.column]])
+        _set_flag(stepper, HOLDS_AVERAGE, holding)
+    return holding
+
+
+def _note_holding(stepper: Stepper, parameters: list[Parameter]) -> None:
+    backend.assign(stepper.state.checksums, _checksums(stepper, parameters))
+    _set_flag(stepper, HOLDS_AVERAGE, parameters)
+    stepper.state.may_hold_average = True
+
+
+def _checksums(stepper: Stepper, parameters: list[Parameter]) -> np.ndarray:
+    tensors = (backend.read(each.weight) for each in parameters)
+    # All are started before any is read, so that the device is waited for once.
+    started = [backend.arrays_beside(each).checksum(each) for each in tensors]
+    checksums = np.zeros(1 + len(stepper.state.parameters), "int32")
+    checksums[[each.column for each in parameters]] = list(map(backend.view, started))
+    return checksums
+
+
+def _set_flag(stepper: Stepper, name: str, parameters: list[Parameter]) -> None:
+    values = np.zeros(1 + len(stepper.state.parameters), stepper.state.dtype)
+    values[[each.column for each in parameters]] = 1
+    backend.assign(stepper.state.flags[name], values)
+
+
+def _copy(stepper: Stepper, parameters: list[Parameter], *moves: tuple[str, str]) -> None:
+    _run(stepper, moves, lambda spec: stepper.tracer.copy(spec, *moves), parameters)
+
+
+@backend.entry_point
+def _run(
+    stepper: Stepper,
+    name: object,
+    graph_of: Callable[[WeightSpec], Graph],
+    parameters: Sequence[Parameter],
+) -> None:
+    key = (name, tuple(each.column for each in parameters))
+    if key not in stepper.cache:  # A backend keeps what it has compiled in the job.
+        stepper.cache[key] = stepper.planner.jobs((graph_of(x.spec), x, None) for x in parameters)
+    finished = backend.read_for_host(stepper.state.counter) // stepper.batches_per_update
+    run_all(stepper.cache[key], [], stepper.tables.at(finished)[0])

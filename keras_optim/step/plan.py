@@ -1,34 +1,24 @@
 """Which graphs run on which weights, worked out once for each pattern of gradients."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_optim.backends.active import backend
 from keras_optim.backends.job import Job, JobList
-from keras_optim.lowering.lowered import Lowered, TableLayout, is_flat_for
-from keras_optim.rules.graph import Graph, with_constant_sizes
-from keras_optim.state.form import WEIGHT
-from keras_optim.state.state import Parameter, State
-from keras_optim.step.recipe import Arrival, Recipe
-
-#: The most elements to stack for array stages, by whether they are on an accelerator and whether
-#: the rule multiplies matrices. On a CPU a stack should fit in the cache. On an accelerator it only
-#: bounds the temporaries.
-_STACKED_ELEMENTS = {
-    (False, False): 1 << 17,
-    (False, True): 1 << 21,
-    (True, False): 1 << 25,
-    (True, True): 1 << 26,
-}
+from keras_optim.lowering.lowered import Lowered
+from keras_optim.rules.graph import with_constant_sizes
+from keras_optim.state.state import OptimizerState, Parameter
+from keras_optim.step.history import HistoryWriter
+from keras_optim.step.planner import Planner
+from keras_optim.step.tracer import GradientSpec, Tracer
 
 
 class Member(NamedTuple):
     parameter: Parameter
     #: Of its gradient, in the list that the step is given.
     position: int | None
-    arrival: Arrival
+    given: GradientSpec
 
 
 class RowUpdate(NamedTuple):
@@ -38,152 +28,123 @@ class RowUpdate(NamedTuple):
     position: int
     norm: Lowered
     update: Lowered
+    measures: Lowered
     #: What to do instead while the weight decays, if that moves the other rows.
     dense: Job | None
 
 
-class Planner:
-    def __init__(self, recipe: Recipe, layout: TableLayout) -> None:
-        self.layout = layout
-        self._is_fused = recipe.options["fused"]
-
-    def lowered(self, graph: Graph, parameters: Sequence[Parameter]) -> Lowered:
-        sizes, columns = [each.size for each in parameters], [each.place for each in parameters]
-        return Lowered(graph, self.layout, sizes, columns, self._is_fused)
-
-    def jobs(self, graphs: Iterable[tuple[Graph, Parameter, Any]]) -> JobList:
-        """Weights whose graphs are equal share a job. Each comes with its gradient's position."""
-        alike: dict[Any, list[tuple[Graph, Parameter, Any]]] = {}
-        for graph, parameter, position in graphs:
-            if graph.outputs:
-                shape = None if is_flat_for(graph, parameter.size) else parameter.form
-                key = (graph.key, parameter.device, shape)
-                alike.setdefault(key, []).append((graph, parameter, position))
-        jobs = JobList()
-        for members in alike.values():
-            most = self._most_weights(*members[0][:2]) or len(members)
-            for start in range(0, len(members), most):
-                (graph, *_), parameters, positions = zip(
-                    *members[start : start + most], strict=True
-                )
-                variables = [each.variables for each in parameters]
-                jobs.append(Job(self.lowered(graph, parameters), variables, positions))
-        return jobs
-
-    def _most_weights(self, graph: Graph, parameter: Parameter) -> int | None:
-        most = backend.most_weights_in_a_job()
-        if is_flat_for(graph, parameter.size):
-            return most
-        multiplies = any(node.op == "matmul" for node in graph.nodes)
-        elements = _STACKED_ELEMENTS[parameter.form.weight.on_accelerator, multiplies]
-        stacked = max(1, elements // max(1, parameter.size)) if self._is_fused else 1
-        return min(stacked, most or stacked)
-
-
-class Plan:
-    """`forms` has the dtype of each parameter's gradient, as `Backend.standardize` gives it."""
+class StepPlan:
+    """`dtypes` has that of each parameter's gradient, as `Backend.standardize` gives it."""
 
     def __init__(
         self,
-        recipe: Recipe,
-        state: State,
+        tracer: Tracer,
+        state: OptimizerState,
         planner: Planner,
         parameters: list[Parameter],
-        forms: tuple[str | None, ...],
+        dtypes: tuple[str | None, ...],
+        measures: bool,
     ) -> None:
-        options = recipe.options
-        accumulates = bool(options["gradient_accumulation_steps"])
-        #: For each place, 1 if its weight has a gradient now.
+        options = tracer.options
+        accumulates, is_lazy = (
+            bool(options["gradient_accumulation_steps"]),
+            bool(options.get("lazy")),
+        )
+        #: For each column, 1 if its weight has a gradient now.
         self.arrived = np.zeros(1 + len(state.parameters), state.dtype)
         #: The sparse gradients that are added to their sums, and those that are made dense.
         self.summed_rows: list[tuple[Parameter, int]] = []
         self.densified: list[tuple[Parameter, int]] = []
-        self.sparseness = [
-            (p, " " in form) for p, form in zip(parameters, forms, strict=True) if form
-        ]
+        self.sparseness: list[tuple[Parameter, bool]] = []
         members, by_rows = [], []
-        for position, (parameter, form) in enumerate(zip(parameters, forms, strict=True)):
-            if form is None:
+        for position, (parameter, described) in enumerate(zip(parameters, dtypes, strict=True)):
+            if described is None:
                 continue
-            self.arrived[parameter.place] = 1
-            sparse, _, dtype = form.rpartition(" ")
-            arrival = Arrival(dtype, is_lazy=bool(sparse and options.get("lazy")))
-            member = Member(parameter, position, arrival)
+            self.arrived[parameter.column] = 1
+            sparse, _, dtype = described.rpartition(" ")
+            self.sparseness.append((parameter, bool(sparse)))
+            given = GradientSpec(dtype, is_lazy=bool(sparse) and is_lazy)
+            member = Member(parameter, position, given)
             if sparse and accumulates:
                 self.summed_rows.append((parameter, position))
-                member = Member(parameter, None, arrival._replace(dtype=None))
-            elif sparse and _can_skip_rows(recipe, member):
+                member = Member(parameter, None, given._replace(dtype=None))
+            elif sparse and _can_skip_rows(tracer, member):
                 by_rows.append(member)
                 continue
             elif sparse:
                 self.densified.append((parameter, position))
             members.append(member)
-        absent = [each for each in state.parameters if not self.arrived[each.place]]
+        absent = [each for each in state.parameters if not self.arrived[each.column]]
         if accumulates:
             # Such a weight is updated only if an earlier micro-batch brought a gradient.
             members += [
-                Member(
-                    each, None, Arrival(None, True, each.is_sparse and bool(options.get("lazy")))
-                )
-                for each in absent
+                Member(x, None, GradientSpec(None, True, x.is_sparse and is_lazy)) for x in absent
             ]
             absent = []
 
         def jobs(graph_of: Any, chosen: Iterable[Member]) -> JobList:
-            graphs = (
-                (graph_of(m.parameter.form, m.arrival), m.parameter, m.position) for m in chosen
+            return planner.jobs(
+                (graph_of(p.spec, given), p, position) for p, position, given in chosen
             )
-            return planner.jobs(graphs)
 
-        trained = [member for member in members if not member.parameter.form.is_overwritten]
-        fresh = [member for member in members if member.arrival.dtype]
-        self.accumulate = jobs(recipe.accumulate, fresh if accumulates else ())
-        self.norm = jobs(recipe.norm, trained if options["global_clipnorm"] else ())
-        self.totals = jobs(recipe.totals, trained if recipe.has_totals else ())
-        self.rows = [self._row_update(recipe, planner, member) for member in by_rows]
+        trained = [member for member in members if not member.parameter.spec.is_overwritten]
+        fresh = [member for member in members if member.given.dtype]
+        self.needs_norm = bool(options["global_clipnorm"]) or tracer.may_skip
+        self.accumulate = jobs(tracer.accumulate, fresh if accumulates else ())
+        self.norm = jobs(tracer.norm, trained if self.needs_norm else ())
+        self.guard = [planner.scalar_job(tracer.guard(), state.guard)] if state.guard else []
+        self.totals = jobs(tracer.totals, trained if tracer.rule.totals else ())
+        self.rows = [_row_update(tracer, planner, member) for member in by_rows]
 
         constrained = [m for m in (*trained, *by_rows) if m.parameter.weight.constraint is not None]
         late = {m.parameter for m in (*constrained, *by_rows)}.union(absent)
         self.update = planner.jobs(
             (
-                (recipe.update(p.form, arrival, options["use_ema"] and p not in late), p, position)
-                for p, position, arrival in members
+                tracer.update(p.spec, given, options["use_ema"] and p not in late, measures),
+                p,
+                position,
             )
+            for p, position, given in members
         )
         self.constrain = [
-            (p, planner.jobs([(recipe.constrain(p.form, arrival.is_uncertain), p, 0)])[0])
-            for p, _, arrival in constrained
+            (p, name, planner.jobs([(tracer.constrain(p.spec, name, given.is_uncertain), p, 0)])[0])
+            for p, _, given in constrained
+            for name in tracer.constrained_values(p.spec)
         ]
         averaged = [each for each in state.parameters if each in late and options["use_ema"]]
-        self.average = planner.jobs((recipe.average(each.form), each, None) for each in averaged)
-        #: Writes the kept scalars that come from sums over all weights, as if they were a weight's.
-        self.carry = JobList()
-        if state.kept and state.shares_kept:
-            lowered = Lowered(recipe.carry(), planner.layout, [1], [0], options["fused"])
-            self.carry.append(
-                Job(lowered, [{WEIGHT: next(iter(state.kept.values())), **state.kept}], ())
-            )
+        self.average = planner.jobs((tracer.average(each.spec), each, None) for each in averaged)
+        carries = state.kept and state.shares_kept
+        self.carry = [planner.scalar_job(tracer.carry(), state.kept)] if carries else []
         self.every_job = JobList(
-            [*self.norm, *self.totals, *self.update, *self.average, *self.carry]
+            [*self.norm, *self.guard, *self.totals, *self.update, *self.average, *self.carry]
         )
-
-    @staticmethod
-    def _row_update(recipe: Recipe, planner: Planner, member: Member) -> RowUpdate:
-        parameter, position, arrival = member
-        graph = recipe.update(parameter.form, arrival, False)
-        return RowUpdate(
-            parameter,
-            position or 0,
-            planner.lowered(recipe.norm(parameter.form, arrival), [parameter]),
-            planner.lowered(with_constant_sizes(graph), [parameter]),
-            None if arrival.is_lazy else planner.jobs([(graph, parameter, 0)])[0],
-        )
+        measured = [*(job.lowered for job in self.update), *(each.measures for each in self.rows)]
+        self.history = HistoryWriter(tracer, state, planner.layout, measured) if measures else None
 
 
-def _can_skip_rows(recipe: Recipe, member: Member) -> bool:
+def _row_update(tracer: Tracer, planner: Planner, member: Member) -> RowUpdate:
+    parameter, position, given = member
+    spec = parameter.spec
+    graphs = (
+        tracer.norm(spec, given),
+        tracer.update(spec, given, False, False),
+        tracer.measures(spec, given),
+    )
+    norm, update, measures = (planner.lowered(with_constant_sizes(x), [parameter]) for x in graphs)
+    dense = None if given.is_lazy else planner.jobs([(graphs[1], parameter, 0)])[0]
+    return RowUpdate(parameter, position or 0, norm, update, measures, dense)
+
+
+def _can_skip_rows(tracer: Tracer, member: Member) -> bool:
     """Whether the untouched rows may be left out: by request, or because they would not move."""
-    form = member.parameter.form
-    if form.is_compact or form.is_overwritten or recipe.has_totals:
+    spec, rule = member.parameter.spec, tracer.rule
+    if (
+        spec.is_compact
+        or spec.is_overwritten
+        or spec.shadows
+        or rule.totals
+        or not rule.may_skip_rows
+    ):
         return False
-    is_flat = recipe.update(form, member.arrival._replace(is_lazy=False), False).is_flat
-    return is_flat and (member.arrival.is_lazy or recipe.rule.ignores_zeros())
+    is_flat = tracer.update(spec, member.given._replace(is_lazy=False), False, False).is_flat
+    return is_flat and (member.given.is_lazy or rule.ignores_zeros)

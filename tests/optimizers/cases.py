@@ -49,6 +49,7 @@ VARIANTS = [
     ("adafactor", {"relative_step": False, "beta_2_decay": -0.5, "clip_threshold": 0.5}),
     ("prodigy", {"bias_correction": True, "beta_3": 0.9, "initial_distance": 0.1}),
     ("prodigy", {"initial_distance": 0.1, "weight_decay": 0.3}),
+    ("prodigy", {"initial_distance": 1e-3, "safeguard_warmup": True}),
     ("ftrl", {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.2, "beta": 0.1}),
     ("ftrl", {"learning_rate_power": -0.3, "l2_shrinkage_regularization_strength": 0.2}),
 ]

@@ -145,7 +145,8 @@ def muon(o, s, g, rate, t):
 def soap(o, s, g, rate, t):
     """Its slots are in a basis whose signs are arbitrary, so they are kept out of `s`."""
     own, is_first = vars(s).setdefault("own", {}), not vars(s)["own"]
-    sides = [a for a in range(2) if g.ndim == 2 and g.shape[a] <= o.max_precondition_dim]
+    limit = g.ndim == 2 and (o.max_precondition_dim or min(2048, 6 * min(g.shape)))
+    sides = [axis for axis in range(2) if limit and g.shape[axis] <= limit]
 
     def rotate(x, back=False):
         for axis in sides:
@@ -218,7 +219,8 @@ def _prodigy_all(o, shared, slots, gradients, rate, t):
         s, weighted = slots[index], d / o.initial_distance * gamma * g
         _average(s, "first_moment", d * g, o.beta_1)
         _average(s, "second_moment", (d * g) ** 2, o.beta_2)
-        s["gradient_trace"] = beta_3 * s.get("gradient_trace", 0.0) + weighted
+        traced = d / o.initial_distance * d * g if o.safeguard_warmup else weighted
+        s["gradient_trace"] = beta_3 * s.get("gradient_trace", 0.0) + traced
         shared["N"] += np.sum(weighted * (s.setdefault("initial_weight", s.weight) - s.weight))
         size += np.sum(abs(s["gradient_trace"]))
     shared["d"] = max(d, shared["N"] / size) if size else d
@@ -277,7 +279,7 @@ DEFAULTS = {
         "beta_2": 0.95,
         "epsilon_placement": "uncorrected",
         "precondition_frequency": 10,
-        "max_precondition_dim": 10_000,
+        "max_precondition_dim": None,
     },
     "schedulefreeadamw": {**_BETAS, "warmup_steps": 0},
     "adafactor": {
@@ -287,7 +289,13 @@ DEFAULTS = {
         "clip_threshold": 1.0,
         "relative_step": True,
     },
-    "prodigy": {**_BETAS, "beta_3": None, "initial_distance": 1e-6, "bias_correction": "none"},
+    "prodigy": {
+        **_BETAS,
+        "beta_3": None,
+        "initial_distance": 1e-6,
+        "bias_correction": "none",
+        "safeguard_warmup": False,
+    },
     "ftrl": {
         "learning_rate_power": -0.5,
         "initial_accumulator_value": 0.1,

@@ -79,7 +79,7 @@ def test_a_device_without_factorisations_has_them_done_on_the_cpu():
 
     torch = pytest.importorskip("torch")
     arrays, on_mps = TorchArrays(torch.device("mps")), mock.Mock()
-    on_mps.cpu.return_value = torch.diag(torch.tensor([1.0, 3.0]))
+    on_mps.cpu.return_value, on_mps.dtype = torch.diag(torch.tensor([1.0, 3.0])), torch.float32
     arrays.from_host = lambda x: x
     assert abs(arrays.eigh(on_mps)).tolist() == [[0, 1], [1, 0]]
     assert abs(arrays.qr(on_mps)).tolist() == [[1, 0], [0, 1]]

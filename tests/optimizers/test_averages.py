@@ -191,5 +191,6 @@ def test_a_second_swap_compiles_nothing(caplog):
     counts = []
     for _ in range(2):
         with pytest.importorskip("jax").log_compiles(), model.optimizer.averaged_weights():
-            counts.append(caplog.text.count("Compiling"))
+            pass
+        counts.append(caplog.text.count("Compiling"))
     assert counts[0] == counts[1] > 0

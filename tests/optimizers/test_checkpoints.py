@@ -365,9 +365,9 @@ def test_a_newer_format_is_refused():
         group = file["optimizer/vars"]
         header = json.loads(group.pop("header")[()].tobytes())
         group["header"] = np.frombuffer(
-            json.dumps({**header, "format_version": 3}).encode(), "uint8"
+            json.dumps({**header, "format_version": 4}).encode(), "uint8"
         )
-    with pytest.raises(ValueError, match="format 3"):
+    with pytest.raises(ValueError, match="format 4"):
         small_model(Adam()).load_weights("model.weights.h5")
 
 
@@ -383,7 +383,7 @@ def test_a_file_with_no_optimizer_state_just_loads(optimizer):
 def test_set_weights_checks_everything_first():
     optimizer, other = trained(Adam(0.1, beta_1=0.5)).optimizer, trained(Adam()).optimizer
     arrays, before = [variable.numpy() for variable in optimizer.variables], state_of(other)
-    for wrong, message in [(arrays[:-1], "Expected 13 arrays"), ([*arrays[:-1], [1, 2]], "shape")]:
+    for wrong, message in [(arrays[:-1], "Expected 15 arrays"), ([*arrays[:-1], [1, 2]], "shape")]:
         with pytest.raises(ValueError, match=message):
             other.set_weights(wrong)
     assert state_of(other) == before

@@ -140,6 +140,6 @@ def test_weights_of_any_size_share_one_job_under_a_mean():
     optimizer = optimizer_with(lambda g, slots, step: Update(g - ops.mean(g)))
     weights = [keras.Variable("zeros", shape) for shape in [(3,), (4, 5)]]
     optimizer.apply([tensor([1, 2, 6]), tensor(np.ones((4, 5)))], weights)
-    assert len(optimizer.stepper.plan.update) == 1
+    assert len(optimizer.engine.stepper.plan.update) == 1
     assert_allclose(array(weights[0]), [-2, -1, 3], atol=1e-6)
     assert_allclose(array(weights[1]), 0, atol=1e-6)

@@ -39,7 +39,9 @@ def test_float32_weights_carry_only_the_rules_slots(name):
     optimizer, variable = BY_NAME[name](), weight(np.ones((3, 5)))
     optimizer.build([variable])
     shaped_alike = [each for each in optimizer.variables if tuple(each.shape) == (3, 5)]
-    assert set(map(id, shaped_alike)) <= set(map(id, optimizer.slots(variable).values()))
+    others = set(map(id, shaped_alike)) - set(map(id, optimizer.slots(variable).values()))
+    # These two keep the weight's last value, to notice when something else has changed it.
+    assert len(others) == (name in ("schedulefreeadamw", "prodigy"))
 
 
 def test_weights_of_every_dtype_in_one_optimizer():

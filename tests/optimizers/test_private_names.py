@@ -31,7 +31,8 @@ IMPORTED = {
 ON_OPTIMIZER = """
     _check_variables_are_known _exclude_from_weight_decay _exclude_from_weight_decay_pattern
     _get_variable_index _iterations _learning_rate _variables
-    _trainable_variables _trainable_variables_indices _var_key _iterations._value _iterations._constraint
+    _trainable_variables _trainable_variables_indices _var_key
+    _iterations._value _iterations._constraint
 """
 ON_MODEL = {
     "tensorflow": "distribute_strategy.extended._in_multi_worker_mode",
@@ -48,7 +49,11 @@ def test_imported_names_and_attributes():
     assert all(callable(pkgutil.resolve_name(name)) for name in IMPORTED[BACKEND])
     operator.attrgetter(*ON_OPTIMIZER.split())(optimizer)
     operator.attrgetter(
-        "_symbolic_build", "_functional._nodes_by_depth", *ON_MODEL[BACKEND].split()
+        "_symbolic_build",
+        "_initialize_tracker",
+        "_compute_loss",
+        "_functional._nodes_by_depth",
+        *ON_MODEL[BACKEND].split(),
     )(model)
     assert model.layers[0]._trainable_variables
     if hasattr(keras.optimizers, "MultiOptimizer"):

@@ -27,7 +27,7 @@ def stages_of(case):
     make, dtype = CASES[case]
     optimizer = make()
     optimizer.build([keras.Variable("zeros", (64, 128), dtype)])
-    jobs = optimizer.stepper.plan.every_job
+    jobs = optimizer.engine.stepper.plan.every_job
     return [stage for job in jobs for stage in job.lowered.stages if stage.is_elementwise]
 
 

@@ -1,6 +1,7 @@
 """Models with their own steps, and hand-written loops."""
 
 import copy
+import re
 
 import keras
 import numpy as np
@@ -90,7 +91,16 @@ class TwoPlayers(keras.Model):
 
 def curves(store, run_id, suffix=""):
     keys = [key for key in store.client.get_run(run_id).data.metrics if key.endswith(suffix)]
-    return {key.removesuffix(suffix): history(store, run_id, key) for key in keys}
+    # Keras numbers its layers anew in each model.
+    layers = sorted(
+        {n for key in keys for n in re.findall(r"dense\w*", key)}, key=lambda n: (len(n), n)
+    )
+    return {
+        re.sub(
+            r"dense\w*", lambda found: str(layers.index(found[0])), key.removesuffix(suffix)
+        ): history(store, run_id, key)
+        for key in keys
+    }
 
 
 def curves_of_fit(store, optimizer, **arguments):
@@ -141,7 +151,7 @@ def test_only_the_optimizers_that_train_are_named(store):
     fit(model, callbacks=[logger := MLflowLogger()])
     data = store.client.get_run(logger.run_id).data
     assert (data.params["optimizer"], data.metrics["learning_rate"]) == ("Adam", 3e-4)
-    assert not [key for key in (*data.params, *data.metrics) if "/" in key]
+    assert not [key for key in (*data.params, *data.metrics) if "/" in key and "dense" not in key]
 
 
 def test_a_loss_that_compute_loss_tracks_is_logged_for_each_batch(store):
@@ -161,7 +171,7 @@ def test_a_loss_that_compute_loss_tracks_is_logged_for_each_batch(store):
 OPTIMIZERS = pytest.mark.parametrize(
     "make",
     [lambda: keras_optim.Adam(0.01), lambda: keras.optimizers.SGD(0.01, 0.9)],
-    ids=["replayed", "differenced"],
+    ids=["ours", "stock"],
 )
 
 

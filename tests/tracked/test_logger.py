@@ -131,7 +131,7 @@ def weight_path(model):
         lambda **options: keras.optimizers.LossScaleOptimizer(keras_optim.Nadam(0.05, **options)),
         lambda **options: keras.optimizers.Adam(0.05, **options),
     ],
-    ids=["replayed", "differenced", "wrapped", "stock"],
+    ids=["adam", "nesterov", "wrapped", "stock"],
 )
 def test_update_norm_is_the_change_without_decay(store, make):
     model = small_model(make(weight_decay=0.5))
@@ -162,8 +162,8 @@ def test_moments_and_the_correction(store, library):
         assert_allclose(list(logged[key].values()), expected, rtol=3e-5, err_msg=key)
 
 
-def test_early_steps_are_all_measured_and_absent_things_left_out(store):
-    logged = Logged(store, small_model(keras_optim.SGD()), batch_size=1, rows=100)
+def test_keras_optimizers_are_sampled_and_absent_things_left_out(store):
+    logged = Logged(store, small_model(keras.optimizers.SGD()), batch_size=1, rows=100)
     assert list(logged["update_norm"]) == [*range(1, 51), 60, 72, 87]
     assert not [key for key in logged.run.data.metrics if "moment" in key or "correction" in key]
 

@@ -26,7 +26,7 @@ class JaxArrays(Arrays):
             return super().scatter_scalars(vectors)
         # Behind a barrier, all weights of one shape get the same kernel, which is compiled once.
         # XLA would otherwise put the index into each, or merge those that read the same vectors.
-        own = [self.barrier((np.int32([index]), vectors)) for index in range(len(first))]
+        own = [self.barrier((np.array([index], "int32"), vectors)) for index in range(len(first))]
         gather = functools.partial(
             jax.lax.gather,
             dimension_numbers=_ONE_ELEMENT,
@@ -42,6 +42,10 @@ class JaxArrays(Arrays):
         every = list(range(x.ndim))
         kept = [axis for axis in every if axis - x.ndim not in axes]
         return jnp.expand_dims(jnp.einsum(x, every, x, every, kept, precision="highest"), axes)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def checksum(self, x: Tensor) -> Tensor:
+        return super().checksum(x)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import sparse
 
 from keras_optim.backends import cpu_kernels
-from keras_optim.backends.base import Backend, Rows, Tensor, Variable
+from keras_optim.backends.base import Backend, SparseRows, Tensor, Variable
 from keras_optim.backends.jax import primitive
 from keras_optim.backends.jax.arrays import JaxArrays
 from keras_optim.backends.job import Job, Table, Way
@@ -58,29 +58,29 @@ class Jax(Backend):
     def device_name(self) -> str:
         return str(jax.local_devices()[0].device_kind)
 
-    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | Rows:
+    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | SparseRows:
         if not isinstance(gradient, sparse.JAXSparse):
             return keras.ops.convert_to_tensor(gradient)
         gradient = gradient.astype(jnp.promote_types(gradient.dtype, jnp.float32))
         if isinstance(gradient, sparse.BCOO) and (gradient.n_batch, gradient.n_sparse) == (0, 1):
-            return Rows(gradient.indices[:, 0], gradient.data)
+            return SparseRows(gradient.indices[:, 0], gradient.data)
         return gradient.todense()
 
-    def merge(self, rows: Rows, weight: Variable) -> Rows:
+    def merge(self, rows: SparseRows, weight: Variable) -> SparseRows:
         count, end = len(rows.indices), weight.shape[0]
         indices, positions = jnp.unique(
             rows.indices, return_inverse=True, size=count, fill_value=end
         )
         positions = jnp.where(rows.indices < end, positions, count)
-        return Rows(indices, jax.ops.segment_sum(rows.values, positions, count))
+        return SparseRows(indices, jax.ops.segment_sum(rows.values, positions, count))
 
-    def densify(self, rows: Rows, weight: Variable) -> Tensor:
+    def densify(self, rows: SparseRows, weight: Variable) -> Tensor:
         return jax.ops.segment_sum(rows.values, rows.indices, weight.shape[0])
 
     def read_rows(self, variable: Variable, indices: Tensor) -> Tensor:
         return variable.value.at[indices].get(mode="fill", fill_value=0)
 
-    def write_rows(self, variable: Variable, rows: Rows) -> None:
+    def write_rows(self, variable: Variable, rows: SparseRows) -> None:
         variable.assign(variable.value.at[rows.indices].set(rows.values, mode="drop"))
 
     def is_tracing(self, counter: Variable) -> bool:

@@ -62,8 +62,15 @@ class TensorFlowArrays(Arrays):
     def sum(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
         return tf.reduce_sum(x, axes, keepdims)
 
-    def max(self, x: Tensor) -> Tensor:
-        return tf.reduce_max(x, -1)
+    def max(self, x: Tensor, axis: int = -1) -> Tensor:
+        return tf.reduce_max(x, axis)
+
+    # In float32, TensorFlow's bases for a singular matrix are far from orthogonal.
+    def eigh(self, x: Tensor) -> Tensor:
+        return tf.cast(super().eigh(tf.cast(x, tf.float64)), x.dtype)
+
+    def qr(self, x: Tensor) -> Tensor:
+        return tf.cast(super().qr(tf.cast(x, tf.float64)), x.dtype)
 
     def any(self, x: Tensor) -> Tensor:
         return tf.reduce_any(x)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
 from keras_optim.backends import cpu_kernels
-from keras_optim.backends.base import Backend, Rows, Tensor, Variable
+from keras_optim.backends.base import Backend, SparseRows, Tensor, Variable
 from keras_optim.backends.job import Job, Table, Way
 from keras_optim.backends.tensorflow.arrays import TensorFlowArrays, in_xla
 from keras_optim.kernels.cpu import platform
@@ -50,6 +50,9 @@ class TensorFlow(Backend):
     def beside(self, weight: Variable) -> contextlib.AbstractContextManager[Any]:
         return tf.distribute.get_strategy().extended.colocate_vars_with(_raw(weight))
 
+    def scope_of(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        return model.distribute_strategy.scope()
+
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return tf.init_scope()
 
@@ -61,7 +64,7 @@ class TensorFlow(Backend):
         details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
         return str(details.get("device_name", "gpu" if gpus else "cpu"))
 
-    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | Rows:
+    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | SparseRows:
         shape = tuple(weight.shape)
         if not isinstance(gradient, tf.IndexedSlices | tf.SparseTensor):
             gradient = tf.convert_to_tensor(gradient, dtype_hint=weight.dtype)
@@ -73,12 +76,12 @@ class TensorFlow(Backend):
             values = tf.cast(values, tf.float32)
         if isinstance(gradient, tf.SparseTensor):
             return tf.scatter_nd(gradient.indices, values, shape)
-        return Rows(gradient.indices, tf.ensure_shape(values, (None, *shape[1:])))
+        return SparseRows(gradient.indices, tf.ensure_shape(values, (None, *shape[1:])))
 
-    def merge(self, rows: Rows, weight: Variable) -> Rows:
+    def merge(self, rows: SparseRows, weight: Variable) -> SparseRows:
         if not in_xla():
             indices, positions = tf.unique(rows.indices)
-            return Rows(
+            return SparseRows(
                 indices, tf.math.unsorted_segment_sum(rows.values, positions, tf.size(indices))
             )
         # XLA makes `unique` a loop with a trip for each index. It drops writes past the end.
@@ -88,15 +91,15 @@ class TensorFlow(Backend):
         positions = tf.cumsum(tf.cast(is_new, tf.int32))
         values = tf.math.unsorted_segment_sum(tf.gather(rows.values, order), positions, count)
         indices = tf.math.unsorted_segment_min(ordered, positions, count)
-        return Rows(tf.minimum(indices, weight.shape[0]), values)
+        return SparseRows(tf.minimum(indices, weight.shape[0]), values)
 
-    def densify(self, rows: Rows, weight: Variable) -> Tensor:
+    def densify(self, rows: SparseRows, weight: Variable) -> Tensor:
         return tf.math.unsorted_segment_sum(rows.values, rows.indices, weight.shape[0])
 
     def read_rows(self, variable: Variable, indices: Tensor) -> Tensor:
         return tf.gather(_raw(variable), indices)
 
-    def write_rows(self, variable: Variable, rows: Rows) -> None:
+    def write_rows(self, variable: Variable, rows: SparseRows) -> None:
         # The variable's own method would follow the write with a copy of every row.
         tf.raw_ops.ResourceScatterUpdate(
             resource=_raw(variable).handle, indices=rows.indices, updates=rows.values

@@ -39,7 +39,8 @@ class TorchArrays(Arrays):
         return x.to(self.device, non_blocking=x.is_cpu and self.device.type == "cuda")
 
     def constant(self, value: Any, dtype: str) -> Tensor:
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | np.floating):
+            value = value if isinstance(value, int) else float(value)
             # `full` refuses a number that would round to infinity.
             is_huge = (
                 dtype in ("float32", "float16")
@@ -74,8 +75,8 @@ class TorchArrays(Arrays):
             return torch.linalg.vector_norm(x, 2, axes, keepdims).square()
         return super().squares(x, axes, keepdims)
 
-    def max(self, x: Tensor) -> Tensor:
-        return x.amax(-1)
+    def max(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.amax(axis)
 
     def count_to(self, shape: Sequence[int]) -> Tensor:
         return torch.arange(math.prod(shape), dtype=torch.int32, device=self.device).reshape(shape)
@@ -95,9 +96,11 @@ class TorchArrays(Arrays):
         )
 
     def eigh(self, x: Tensor) -> Tensor:
-        # After a divergence, the other backends give NaN here, where PyTorch would raise.
-        x = self._for_factorisation(x).nan_to_num(0.0, 0.0, 0.0)
-        return self.from_host(torch.linalg.eigh(x)[1].flip(-1))
+        # In float32 it can fail to converge on a matrix with many rows of zeros.
+        matrix = self._for_factorisation(x)
+        has_float64 = self.device.type in ("cpu", "cuda", *_WITHOUT_FACTORISATIONS)
+        vectors = torch.linalg.eigh(matrix.double() if has_float64 else matrix)[1]
+        return self.from_host(vectors.flip(-1).to(x.dtype))
 
     def qr(self, x: Tensor) -> Tensor:
         return self.from_host(torch.linalg.qr(self._for_factorisation(x))[0])

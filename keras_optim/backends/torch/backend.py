@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from keras_optim.backends.base import Backend, Rows, Tensor, Variable, path_of
+from keras_optim.backends.base import Backend, SparseRows, Tensor, Variable, path_of
 from keras_optim.backends.job import Job, JobList, Table, Way
 from keras_optim.backends.torch import foreach, memory
 from keras_optim.backends.torch.arrays import TorchArrays
@@ -64,6 +64,15 @@ class Torch(Backend):
             variable.value.numpy(force=True) if in_stateless_scope() else _view_of(variable).copy()
         )
 
+    def start_reading(self, scalar: Tensor) -> Callable[[], Tensor]:
+        if torch.compiler.is_compiling():
+            return scalar.cpu
+        if not scalar.is_cuda:
+            return lambda: scalar.numpy(force=True)
+        on_host, arrived = scalar.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record(torch.cuda.current_stream(scalar.device))
+        return lambda: arrived.synchronize() or on_host.numpy()
+
     def assign(self, variable: Variable, value: Tensor) -> None:
         with self.beside(variable):
             variable.assign(value)
@@ -118,7 +127,7 @@ class Torch(Backend):
                 cache["gradients"] = known, forms
         return gradients, forms
 
-    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | Rows:
+    def standardize_one(self, gradient: Any, weight: Variable) -> Tensor | SparseRows:
         if not torch.is_tensor(gradient):
             gradient = keras.ops.convert_to_tensor(gradient)
             if gradient.shape != weight.shape:
@@ -129,19 +138,19 @@ class Torch(Backend):
         gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
         if gradient.is_sparse and gradient.sparse_dim() == 1:
             merged = gradient.coalesce()
-            return Rows(merged.indices()[0], merged.values())
+            return SparseRows(merged.indices()[0], merged.values())
         return gradient.to_dense()
 
-    def merge(self, rows: Rows, weight: Variable) -> Rows:
+    def merge(self, rows: SparseRows, weight: Variable) -> SparseRows:
         return rows
 
-    def densify(self, rows: Rows, weight: Variable) -> Tensor:
+    def densify(self, rows: SparseRows, weight: Variable) -> Tensor:
         return rows.values.new_zeros(weight.shape).index_copy_(0, *rows)
 
     def read_rows(self, variable: Variable, indices: Tensor) -> Tensor:
         return self.read(variable).index_select(0, indices)
 
-    def write_rows(self, variable: Variable, rows: Rows) -> None:
+    def write_rows(self, variable: Variable, rows: SparseRows) -> None:
         if _may_mutate():
             variable._value.index_copy_(0, *rows)
         else:

@@ -16,6 +16,7 @@ from keras_optim.lowering.lowered import Lowered
 from keras_optim.lowering.program import Call, Program
 from keras_optim.rules.graph import Graph, in_order, substitute
 from keras_optim.rules.node import Node
+from keras_optim.rules.operations import OPERATIONS, Category
 
 #: The elements that `_foreach` calls work on at a time, which bounds their scratch memory.
 _PORTION = 1 << 26
@@ -29,6 +30,8 @@ _NAMES = {
     "maximum": "maximum",
     "minimum": "minimum",
 }
+#: Below this many elements, a call of its own costs a tensor more than a copy into a stack.
+_SMALL = 1 << 18
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 
 
@@ -219,15 +222,38 @@ class _Foreach:
         ]
         if not any(isinstance(each, list) for each in operands):
             return _apply(arrays, call, [next(iter(each)) for each in lists])
-        results = (_apply(arrays, call, each) for each in zip(*lists, strict=False))
-        # A bitcast is a view of what a later call may overwrite.
-        is_view = call.instruction.op == "bitcast"
-        return Tensors(each.clone() if is_view else each for each in results)
+        has_own_scalars = any(type(each) is list for each in operands)
+        if OPERATIONS[call.instruction.op].category == Category.ELEMENTWISE and not has_own_scalars:
+            return _by_shape(arrays, call, [x if isinstance(x, list) else next(x) for x in lists])
+        return Tensors(_apply(arrays, call, each) for each in zip(*lists, strict=False))
 
 
 def _apply(arrays: TorchArrays, call: Call, operands: Sequence[Tensor]) -> Tensor:
     assert call.meaning is not None
     return call.meaning(arrays, call.instruction, *operands)
+
+
+def _by_shape(arrays: TorchArrays, call: Call, operands: list[Any]) -> Tensors:
+    """One call for all small tensors of a shape."""
+    tensors = next(each for each in operands if isinstance(each, list))
+    alike: dict[Any, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        alike.setdefault(tensor.shape if tensor.numel() < _SMALL else index, []).append(index)
+    results: dict[int, Tensor] = {}
+    for indices in alike.values():
+        stacks = [
+            x
+            if not isinstance(x, list)
+            else x[indices[0]][None]
+            if len(indices) == 1
+            else torch.stack([x[index] for index in indices])
+            for x in operands
+        ]
+        stack = _apply(arrays, call, stacks)
+        # A bitcast is a view of what a later call may overwrite.
+        is_view = call.instruction.op == "bitcast" and len(indices) == 1
+        results.update(zip(indices, (stack.clone() if is_view else stack).unbind(), strict=True))
+    return Tensors(results[index] for index in range(len(tensors)))
 
 
 def _python_type(dtype: str) -> type:

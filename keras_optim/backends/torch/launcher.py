@@ -74,7 +74,7 @@ class Launcher:
     def _bind(self) -> None:
         self._has_memory = all(map(memory.is_ordinary, (*self._weights, *self._tensors)))
         self._addresses = list(map(memory.address_of, self._tensors)) if self._has_memory else []
-        self._guards = memory.guards_of(self._weights) if self._has_memory else None
+        self._guards: Any = memory.guards_of(self._weights) if self._has_memory else None
         self.bound = {job: BoundJob(job) for job in self._jobs}
         launches = [each for bound in self.bound.values() for each in bound.launches.values()]
         on_gpus = [each for each in launches if isinstance(each, on_gpu.GpuLaunch)]

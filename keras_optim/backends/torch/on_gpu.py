@@ -126,7 +126,7 @@ class GpuLaunch(KernelLaunch):
             step.uploaded[self.device].data_ptr(),
         )
         others = others and self._arguments_of(self._others, self.job.lowered.sizes[0], others)
-        scratch = None
+        scratch: Any = None
         if plan.sums:
             rows = len(plan.sums) * (1 + -(-tiles // weights))
             dtype = getattr(torch, plan.number_dtype)

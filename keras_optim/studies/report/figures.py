@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from keras_optim.studies.analysis.findings import Findings
 from keras_optim.studies.plan.design import rate_text
 from keras_optim.studies.report import colours
-from keras_optim.tracking.diagnostics import EARLY_UPDATES
+from keras_optim.tracking.sampling import EARLY_UPDATES
 
 STYLE: Any = {
     "axes.grid": True,

@@ -16,7 +16,7 @@ from keras_optim.studies.run.feeds import Chunk
 from keras_optim.studies.run.loops.base import BLOCK
 from keras_optim.studies.run.models import size_of
 from keras_optim.studies.run.trainer import Trainer
-from keras_optim.tracking import diagnostics
+from keras_optim.tracking import sampling
 from keras_optim.tracking.callback import description
 from keras_optim.tracking.store.series import Series
 
@@ -46,12 +46,10 @@ class Fit:
             problem.new_callbacks(), trainer.loop, design.epochs, problem.steps_per_epoch
         )
         per_update = self._inspector.batches_per_update
-        self._observed = np.r_[
-            diagnostics.measured_batches(design.steps, per_update), [False] * BLOCK
-        ]
+        self._observed = np.r_[sampling.measured_batches(design.steps, per_update), [False] * BLOCK]
         self._last_step = math.inf
         if trial.is_brief:
-            self._last_step = min(diagnostics.EARLY_UPDATES * per_update, design.steps)
+            self._last_step = min(sampling.EARLY_UPDATES * per_update, design.steps)
         #: The peak rate, until a callback changes it.
         self._rate = trial.learning_rate
         self._step = self._updates = 0
@@ -128,12 +126,17 @@ class Fit:
                 self._series.add_level("learning_rate", rate, self._step)
                 self._updates += 1
                 if observed[index]:
-                    metrics = self._inspector.metrics(seen[index], self._updates)
-                    diagnostics.record(self._series, [("", metrics)], self._step)
+                    self._log_reading(seen[index])
         self._hooks.count(results)
         if self._hooks.watch_batches:
             self._call("on_train_batch_end", batch, self._hooks.training_logs())
         return list(results[:, 0].tolist())
+
+    def _log_reading(self, reading: np.ndarray) -> None:
+        self._series.add_all(self._inspector.moment_metrics(reading, self._updates), self._step)
+        if (squares := self._inspector.squares(reading)) is not None:
+            self._series.add("update_norm", norm := math.sqrt(squares[0].sum()), self._step)
+            self._series.add_peak("update_norm_peak", norm, self._step)
 
     def _end_epoch(self, epoch: int, losses: list[float], sizes: list[int]) -> dict[str, Any]:
         judging, epoch_loss = self._design.judging, np.average(losses, weights=sizes)
@@ -181,6 +184,8 @@ class Fit:
         named |= {
             "rows_in_validation": self._rows,
             "seconds_per_step": statistics.median(self._paces),
-            "state_bytes": size_of(trainer.model.optimizer.variables),
+            "state_bytes": size_of(
+                [v for v in trainer.model.optimizer.variables if v.name != "history"]
+            ),
         }
         self._series.add_all(named, self._step)

@@ -18,53 +18,55 @@ RUNS_AHEAD = BACKEND == "jax"
 Later = Callable[[], list[float]]
 
 
-class State:
+class Values:
     """The variables' values. Under JAX's stateless calls these travel in lists, beside them."""
 
     def __init__(
         self,
         groups: Sequence[Sequence[Tensor]] = (),
-        places: Mapping[int, tuple[Variable, int, int]] = {},
+        locations: Mapping[int, tuple[Variable, int, int]] = {},
     ) -> None:
         self.groups = groups
-        self._places = places
+        self._locations = locations
 
     @classmethod
-    def laid_out(cls, groups: Sequence[Sequence[Variable]]) -> "State":
+    def laid_out(cls, groups: Sequence[Sequence[Variable]]) -> "Values":
         """One whose `holding` takes lists of values in the order of these variables."""
-        places = {
+        locations = {
             id(variable): (variable, group, index)
             for group, members in enumerate(groups)
             for index, variable in enumerate(members)
         }
-        return cls((), places)
+        return cls((), locations)
 
-    def holding(self, groups: Sequence[Sequence[Tensor]]) -> "State":
-        return State(groups, self._places)
+    def holding(self, groups: Sequence[Sequence[Tensor]]) -> "Values":
+        return Values(groups, self._locations)
 
-    def value(self, variable: Variable) -> Tensor:
-        place = self._places.get(id(variable))
-        return self.groups[place[1]][place[2]] if place else variable.value
+    def of(self, variable: Variable) -> Tensor:
+        location = self._locations.get(id(variable))
+        return self.groups[location[1]][location[2]] if location else variable.value
 
     def assign(self, variable: Variable, value: Tensor) -> None:
-        if place := self._places.get(id(variable)):
+        if location := self._locations.get(id(variable)):
             groups: list[Any] = list(self.groups)
-            groups[place[1]] = list(groups[place[1]])
-            groups[place[1]][place[2]] = value
+            groups[location[1]] = list(groups[location[1]])
+            groups[location[1]][location[2]] = value
             self.groups = tuple(groups)
         else:
             variable.assign(value)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Within it, the variables read as these values."""
-        pairs = [(each, self.groups[group][index]) for each, group, index in self._places.values()]
+        pairs = [
+            (each, self.groups[group][index]) for each, group, index in self._locations.values()
+        ]
         return keras.StatelessScope(pairs) if pairs else contextlib.nullcontext()
 
 
-def watch(variables: Sequence[Variable]) -> Callable[[State], Later]:
+def watch(variables: Sequence[Variable]) -> Callable[[Values], Later]:
     """A cheap way to capture these scalars after each step."""
     if BACKEND == "jax":
-        return lambda state: _capture_on_jax([state.value(each) for each in variables])
+        return lambda state: _capture_on_jax([state.of(each) for each in variables])
     read = _tensorflow_reader(variables) if BACKEND == "tensorflow" else _torch_reader(variables)
     return lambda state: read().copy
 
@@ -98,12 +100,39 @@ def _tensorflow_reader(variables: Sequence[Variable]) -> Later:
     if any(isinstance(variable, tf.distribute.DistributedValues) for variable in watched):
         return lambda: [float(variable.value()) for variable in watched]
     # The bare op skips the scopes that `value()` enters, which shows on a tiny model.
-    places = [{"resource": variable.handle, "dtype": variable.dtype} for variable in watched]
-    return lambda: [float(tf.raw_ops.ReadVariableOp(**place)) for place in places]
+    locations = [{"resource": variable.handle, "dtype": variable.dtype} for variable in watched]
+    return lambda: [float(tf.raw_ops.ReadVariableOp(**location)) for location in locations]
 
 
 def _torch_reader(variables: Sequence[Variable]) -> Later:
     return lambda: [variable.value.item() for variable in variables]
+
+
+def watched_train_function(model: keras.Model) -> Callable[..., Any]:
+    """A second `train_function`, so that only steps that are logged pay for measuring."""
+    function = model.train_function
+    if (watched := getattr(function, "keras_optim_watched", None)) is not None:
+        return watched
+    # PyTorch notices the change by itself, and a function that is not Keras' can't be made again.
+    if BACKEND == "torch" or not str(getattr(function, "__module__", "")).startswith("keras."):
+        return function
+    with contextlib.ExitStack() as undo:
+        if BACKEND == "jax" and "train_step" not in vars(model):
+            # JAX would find its earlier trace of the same method.
+            vars(model)["train_step"] = functools.partial(model.train_step)
+            undo.callback(vars(model).pop, "train_step")
+        undo.callback(vars(model).update, train_function=function)
+        model.make_train_function(force=True)
+        function.keras_optim_watched = model.train_function
+    return function.keras_optim_watched
+
+
+def forget_traces() -> None:
+    """A step that was compiled before it was watched is traced again, where the backend allows."""
+    if BACKEND == "jax":
+        import jax
+
+        jax.clear_caches()
 
 
 def number(value: Any) -> float:

@@ -23,12 +23,14 @@ def suffixes(optimizers: list[keras.Optimizer]) -> list[str]:
 def parameters(optimizer: keras.Optimizer, suffix: str = "") -> dict[str, str]:
     """The class and the arguments of the optimizers inside any wrappers."""
     inner = keras_internals.unwrap(optimizer)
-    params = {f"optimizer{suffix}": "+".join(type(each).__name__ for each in inner)}
+    names = (getattr(each, "algorithm", type(each).__name__) for each in inner)
+    params = {f"optimizer{suffix}": "+".join(names)}
     if optimizer is not inner[0]:
         params[f"optimizer_wrapper{suffix}"] = type(optimizer).__name__
     for each, member in zip(inner, suffixes(inner), strict=True):
         config = each.get_config()
         config.pop("name", None)
+        config.pop("optimizer", None)  # A modifier's, which `algorithm` names.
         if "learning_rate" in config and isinstance(
             keras_internals.rate_source(each), keras.Variable
         ):
@@ -38,13 +40,18 @@ def parameters(optimizer: keras.Optimizer, suffix: str = "") -> dict[str, str]:
     return params
 
 
+def group_names(given: Sequence[str]) -> list[str]:
+    """A group's name may be a pattern, with characters that MLflow refuses."""
+    names: list[str] = []
+    for number, each in enumerate(given, 1):
+        name = "_".join(re.findall(r"[\w-]+", each))[:100] or str(number)
+        names.append(f"{name}_{number}" if name in names else name)
+    return names
+
+
 def _of_groups(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
     params: dict[str, Any] = {}
-    for number, group in enumerate(groups, 1):
-        # A name may be a pattern, with characters that MLflow refuses.
-        name = "_".join(re.findall(r"[\w-]+", group["name"]))[:100] or str(number)
-        if f"group.{name}.rate_multiplier" in params:
-            name += f"_{number}"
+    for name, group in zip(group_names([each["name"] for each in groups]), groups, strict=True):
         lists = {key: ", ".join(group[key]) for key in ("patterns", "paths") if group.get(key)}
         values = {"rate_multiplier": tidy(group["rate_multiplier"]), **group["options"], **lists}
         params |= {f"group.{name}.{key}": value for key, value in values.items()}

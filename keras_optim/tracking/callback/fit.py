@@ -11,9 +11,9 @@ from typing import Any
 import keras
 
 from keras_optim.tracking.callback import backends, structure
-from keras_optim.tracking.callback.backends import State
+from keras_optim.tracking.callback.backends import Values
 from keras_optim.tracking.callback.losses import BatchLosses, scalar_losses
-from keras_optim.tracking.callback.recorder import Step
+from keras_optim.tracking.callback.recorder import StepReport
 from keras_optim.tracking.callback.session import Session
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -25,7 +25,7 @@ def _may_run_the_model(callback: keras.callbacks.Callback) -> bool:
     return not all(str(getattr(hook, "__module__", "")).startswith("keras.") for hook in hooks)
 
 
-class Fit:
+class FitFollower:
     """`others` are the other callbacks, if these are all that runs between two batches."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Fit:
         self._has_backup = any(isinstance(c, keras.callbacks.BackupAndRestore) for c in others)
         self._is_alone = bool(others) and not any(map(_may_run_the_model, others))
         self._losses: BatchLosses | None = None
-        self._layout = State()
+        self._layout = Values()
         self._function: Callable[..., Any] | None = None
         self._batch = 0
         self._is_armed = self._has_stepped = False
@@ -61,7 +61,7 @@ class Fit:
                 optimizer = getattr(model, "optimizer", None)
                 groups = [model.trainable_variables, model.non_trainable_variables]
                 groups += [optimizer.variables if optimizer else [], model.metrics_variables]
-                self._layout = State.laid_out(groups)
+                self._layout = Values.laid_out(groups)
         if not self._is_armed and model.train_function is not None:
             self._function, self._is_armed = model.train_function, True
             vars(model)["train_function"] = self._run_step
@@ -80,6 +80,8 @@ class Fit:
         self._disarm()
         self._has_stepped = True
         model, recorder = self._model, self.session.recorder
+        if any(each.engine for each in recorder.followed):
+            function = backends.watched_train_function(model)
         is_stateless = backends.BACKEND == "jax"
         state = self._layout.holding(arguments[0] if is_stateless else ())
         recorder.prepare(state, lambda: model.trainable_weights, model.steps_per_execution)
@@ -97,7 +99,7 @@ class Fit:
         later = losses.after(state, logs or {})
         losses.restore(state, logs)
         recorder.record(
-            state, Step(later, losses.variables, functools.partial(self._ran, self._batch))
+            state, StepReport(later, losses.variables, functools.partial(self._ran, self._batch))
         )
         return (logs, state.groups) if is_stateless else logs
 

@@ -10,7 +10,7 @@ import keras
 
 from keras_optim import checks
 from keras_optim.tracking.callback import backends, loop, packaging, runs, watchdog
-from keras_optim.tracking.callback.fit import Fit
+from keras_optim.tracking.callback.fit import FitFollower
 from keras_optim.tracking.callback.session import Session
 
 
@@ -50,7 +50,7 @@ class MLflowLogger(keras.callbacks.Callback):
         self.run_id: str | None = None
         self.model_uri: str | None = None
         self._extra_params = {str(name): str(value) for name, value in (params or {}).items()}
-        self._fit: Fit | None = None
+        self._fit: FitFollower | None = None
         self._ends_itself = True
         self._last = _Last(self._finish)
 
@@ -67,7 +67,7 @@ class MLflowLogger(keras.callbacks.Callback):
         callbacks, frame = watchdog.caller()
         session = self._open(frame, any(map(_is_mlflows, callbacks)))
         others = [each for each in callbacks if each is not self] if frame else []
-        self._fit = Fit(session, model, (self.params or {}).get("steps"), others)
+        self._fit = FitFollower(session, model, (self.params or {}).get("steps"), others)
         session.at_close.callback(setattr, self, "_fit", None)
         # Later callbacks may yet log to the run, or put the best weights back.
         self._ends_itself = not callbacks
@@ -106,7 +106,7 @@ class MLflowLogger(keras.callbacks.Callback):
     @contextlib.contextmanager
     def track(
         self, optimizer: loop.Optimizers, model: keras.Model | None = None
-    ) -> Iterator[loop.Loop]:
+    ) -> Iterator[loop.TrackedLoop]:
         """Log a hand-written loop, which calls `step` on the result after each batch.
 
         Args:
@@ -117,11 +117,11 @@ class MLflowLogger(keras.callbacks.Callback):
         if self.log_model and model is None:
             raise ValueError("`log_model=True` needs the model: `track(optimizer, model)`.")
         if not backends.is_chief(model):
-            yield loop.Loop(None, followed, model)
+            yield loop.TrackedLoop(None, followed, model)
             return
         session, status = self._open(), "FAILED"
         try:
-            yield (tracked := loop.Loop(session, followed, model))
+            yield (tracked := loop.TrackedLoop(session, followed, model))
             session.recorder.settle()
             if tracked.steps and not session.recorder.has_updated:
                 warnings.warn(

@@ -9,8 +9,8 @@ import numpy as np
 from keras_optim.backends.base import Tensor, Variable
 from keras_optim.interop import keras_internals
 from keras_optim.tracking.callback import backends
-from keras_optim.tracking.callback.backends import State
-from keras_optim.tracking.callback.recorder import Step
+from keras_optim.tracking.callback.backends import Values
+from keras_optim.tracking.callback.recorder import StepReport
 from keras_optim.tracking.callback.session import Session
 from keras_optim.tracking.callback.structure import Candidate
 
@@ -32,18 +32,21 @@ def candidates(optimizers: Optimizers) -> list[Candidate]:
     return found
 
 
-class Loop:
+class TrackedLoop:
     """What `MLflowLogger.track` gives. It does nothing in all but one process of a job."""
 
     def __init__(
         self, session: Session | None, followed: list[Candidate], model: keras.Model | None
     ) -> None:
         self._session, self._followed, self._model = session, followed, model
-        self._layout: State | None = None
-        self._state = State()
+        self._layout: Values | None = None
+        self._state = Values()
         self.steps = 0
         if session:
             session.recorder.follow(followed)
+            engines = [each.engine for each in session.recorder.followed if each.engine]
+            if any(engine.has_unwatched_trace for engine in engines):
+                backends.forget_traces()
             session.recorder.prepare(self._state, self._weights, 1)
 
     def _weights(self) -> list[Variable]:
@@ -63,13 +66,15 @@ class Loop:
             if tuple(np.shape(value)) != ():
                 raise ValueError(f"`{name}` must be a scalar. Received shape {np.shape(value)}")
         recorder = self._session.recorder
-        self._state = State() if state is None else self._hold(state)
+        self._state = Values() if state is None else self._hold(state)
         if not self.steps:
             if state is not None:
                 recorder.recount(self._state)
             self._session.place(is_resumed=recorder.batches > 0)
         self.steps += 1
-        step = Step(lambda _: {name: backends.number(value) for name, value in losses.items()})
+        step = StepReport(
+            lambda _: {name: backends.number(value) for name, value in losses.items()}
+        )
         recorder.record(self._state, step)
         recorder.prepare(self._state, self._weights, 1)
 
@@ -78,7 +83,7 @@ class Loop:
         if self._session:
             self._session.end_epoch(metrics)
 
-    def _hold(self, state: Applied | Mapping[str, Applied]) -> State:
+    def _hold(self, state: Applied | Mapping[str, Applied]) -> Values:
         is_named = isinstance(state, Mapping)
         pairs = (
             {f"/{k}": v for k, v in state.items()} if isinstance(state, Mapping) else {"": state}
@@ -98,12 +103,12 @@ class Loop:
                     "`state` must be the weights and the optimizer's variables, as "
                     f"`stateless_apply` returns them: lists of {expected} values, not of {given}."
                 )
-            self._layout = State.laid_out(variables)
+            self._layout = Values.laid_out(variables)
         return self._layout.holding(groups)
 
     def has_stale_model(self) -> bool:
         """Whether the trained weights are in the loop's state, but were never put in the model."""
-        pairs = [(each.value, self._state.value(each)) for each in self._weights()]
+        pairs = [(each.value, self._state.of(each)) for each in self._weights()]
         return bool(self._state.groups) and any(
             own is not trained and (own.is_deleted() or not np.array_equal(own, trained, True))
             for own, trained in pairs

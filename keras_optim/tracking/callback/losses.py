@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_optim.tracking.callback import backends, structure
-from keras_optim.tracking.callback.backends import State
+from keras_optim.tracking.callback.backends import Values
 
 #: A batch that adds less than these shares to a float32 total keeps under three and two digits.
 _CROWDED, _LOST = 2.0**-14, 2.0**-17
@@ -43,7 +43,7 @@ class BatchLosses:
         self.variables = [each for mean in means for each in (mean.total, mean.count)]
         self._capture = backends.watch(self.variables)
 
-    def before(self, state: State, is_undisturbed: bool) -> None:
+    def before(self, state: Values, is_undisturbed: bool) -> None:
         """If the total has grown too large for a difference, this sets it aside for the step.
 
         That is done only for Keras' own step, where nothing but the logs depends on it. `restore`
@@ -55,18 +55,18 @@ class BatchLosses:
         """
         self._aside = None
         if self._is_crowded and self._may_set_aside and (mean := (self._means or {}).get("loss")):
-            self._aside = keras.ops.copy(state.value(mean.total))
+            self._aside = keras.ops.copy(state.of(mean.total))
             state.assign(mean.total, keras.ops.zeros_like(self._aside))
         is_known = is_undisturbed and self._aside is None and self._means is not None
         self._before = None if is_known else self._capture(state)
 
-    def restore(self, state: State, logs: dict[str, Any]) -> None:
+    def restore(self, state: Values, logs: dict[str, Any]) -> None:
         if self._aside is not None and (mean := (self._means or {}).get("loss")):
-            total = self._aside + state.value(mean.total)
+            total = self._aside + state.of(mean.total)
             state.assign(mean.total, total)
-            logs["loss"] = keras.ops.divide_no_nan(total, state.value(mean.count))
+            logs["loss"] = keras.ops.divide_no_nan(total, state.of(mean.count))
 
-    def after(self, state: State, logs: Mapping[str, Any]) -> Callable[[list[float]], Losses]:
+    def after(self, state: Values, logs: Mapping[str, Any]) -> Callable[[list[float]], Losses]:
         """What gives this step's losses later, from the values of `variables` after `restore`."""
         before, watched_before = self._before, self._watched
         if self._means is None:

@@ -1,57 +1,27 @@
 """Turns training steps into points, for `fit` and for hand-written loops."""
 
 import collections
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
-
+from keras_optim.backends.active import backend
 from keras_optim.backends.base import Variable
 from keras_optim.interop import keras_internals
-from keras_optim.interop.inspection import Inspector, Snapshot
-from keras_optim.tracking import diagnostics
+from keras_optim.state.state import HISTORY_LENGTH
 from keras_optim.tracking.callback import backends, description
-from keras_optim.tracking.callback.backends import Later, State
+from keras_optim.tracking.callback.backends import Later, Values
+from keras_optim.tracking.callback.followed import Followed
 from keras_optim.tracking.callback.structure import Candidate
 from keras_optim.tracking.store.series import Series
 
-#: After this many steps without it, the weights are no longer copied for an optimizer's sake.
-_LONGEST_REST = 100
+#: An optimizer's history is read once it is this full, or after this long.
+_MOST_UNREAD, _LONGEST_WAIT = HISTORY_LENGTH * 5 // 8, 0.25
 
 
-class _Followed:
-    """One optimizer, and where it stood after the last step that is settled."""
-
-    def __init__(self, optimizer: keras.Optimizer, suffix: str, candidate: Candidate) -> None:
-        self.inspector = Inspector.of(optimizer)
-        self.suffix = suffix
-        self.params = description.parameters(candidate.optimizer, suffix=candidate.suffix)
-        self.batches = int(self.inspector.counter.numpy())
-        self.rest = 0 if candidate.is_certain else _LONGEST_REST - 1
-        self.updates = self.last_updates = 0
-        self.next_measured = 1
-        self.snapshot: Snapshot = {}
-        self.rate = 0.0
-
-    def updates_after(self, more_batches: int) -> int:
-        per_update = self.inspector.batches_per_update
-        return (self.batches + more_batches) // per_update - self.batches // per_update
-
-    def is_due(self, batches: int) -> bool:
-        """Whether an update that is measured may come within this many batches."""
-        coming = self.updates_after(batches)
-        is_at_work = coming > 0 and self.rest < _LONGEST_REST
-        return is_at_work and self.updates + coming >= self.next_measured
-
-    def measure(self) -> dict[str, float]:
-        self.next_measured = diagnostics.next_measured(self.updates)
-        before = self.snapshot if self.last_updates == 1 else {}
-        updates = self.batches // self.inspector.batches_per_update
-        return self.inspector.measure(before, self.rate, updates)
-
-
-class Step(NamedTuple):
+class StepReport(NamedTuple):
     #: Each loss's value, from the values that `variables` had after the step.
     losses: Callable[[list[float]], Mapping[str, float]]
     variables: Sequence[Variable] = ()
@@ -60,9 +30,10 @@ class Step(NamedTuple):
 
 
 class _Pending(NamedTuple):
-    step: Step
-    watched: list[tuple[_Followed, bool]]
-    values: Later
+    report: StepReport
+    #: The optimizers whose counters come first in `numbers`, with those counters' names.
+    counted: list[tuple[Followed, list[str]]]
+    numbers: Later
 
 
 class Recorder:
@@ -77,109 +48,175 @@ class Recorder:
         self.prefix = ""
         #: Held while points are made. The writer's thread settles a step that no other follows.
         self.lock = threading.Lock()
+        self.followed: list[Followed] = []
         self._series = series
         self._describe = describe
-        self._followed: list[_Followed] = []
-        self._watched: list[tuple[_Followed, bool]] = []
+        self._counted: list[tuple[Followed, list[str]]] = []
         self._variables: Sequence[Variable] = ()
         self._capture = backends.watch([])
+        self._values = Values()
         self._pending: collections.deque[_Pending] = collections.deque()
-        self._due: list[_Followed] = []
+        self._due: list[Followed] = []
+        self._batches_ahead = 1
+        self._read_at = time.monotonic()
         self._loss_names: set[str] = set()
 
     def follow(self, candidates: Sequence[Candidate]) -> None:
+        """Our optimizers measure themselves from now until `release`."""
         for candidate in candidates:
             inner = keras_internals.unwrap(candidate.optimizer)
             for optimizer, suffix in zip(inner, description.suffixes(inner), strict=True):
-                self._followed.append(_Followed(optimizer, candidate.suffix + suffix, candidate))
+                each = Followed(
+                    optimizer, candidate.suffix + suffix, candidate, self._series, self.prefix
+                )
+                self.followed.append(each)
+                if each.engine:
+                    each.engine.add_watcher()
                 if candidate.is_certain:
-                    self._describe(self._followed[-1].params)
+                    self._describe(each.params)
 
-    def recount(self, state: State) -> None:
-        """Take the counts from a state that has just taken one step, if it began elsewhere."""
-        for each in self._followed:
-            count = int(state.value(each.inspector.counter))
-            if not 0 <= count - each.batches <= 1:
-                each.batches, each.snapshot = count - 1, {}
+    def release(self) -> None:
+        self._values = Values()
+        for each in self.followed:
+            if each.engine:
+                each.engine.remove_watcher()
+
+    def recount(self, values: Values) -> None:
+        """Take the counts from values that have just taken one step, if they began elsewhere."""
+        for each in self.followed:
+            counts = {
+                name: int(values.of(x)) for name, x in each.counters().items() if name != "rate"
+            }
+            if not 0 <= counts["batches"] - each.batches <= 1:
+                each.batches, each.snapshot = counts["batches"] - 1, {}
+            each.serial = max(each.serial, counts.get("serial", 0) - 1)
 
     @property
     def batches(self) -> int:
         """The most batches that one of the optimizers has counted in its life."""
-        return max((each.batches for each in self._followed), default=0)
+        return max((each.batches for each in self.followed), default=0)
 
     @property
     def has_updated(self) -> bool:
-        return any(each.updates for each in self._followed)
+        return any(each.updates for each in self.followed)
 
-    def prepare(self, state: State, weights: Callable[[], list[Variable]], batches: int) -> None:
+    def prepare(self, values: Values, weights: Callable[[], list[Variable]], batches: int) -> None:
         """Call this before a step of up to `batches` batches."""
-        self._due = []
-        if any(each.is_due(batches * (1 + len(self._pending))) for each in self._followed):
+        self._due, self._batches_ahead = [], batches
+        if any(each.is_due(batches * (1 + len(self._pending))) for each in self.followed):
             self.settle()
-            self._due = [each for each in self._followed if each.is_due(batches)]
+            self._due = [each for each in self.followed if each.is_due(batches)]
         for each in self._due:
-            if batches == 1 and not each.inspector.replays:
-                with state.scope():
+            if batches == 1 and not each.engine:
+                with values.scope():
                     each.snapshot = each.inspector.snapshot(weights())
 
-    def record(self, state: State, step: Step) -> None:
+    def record(self, values: Values, report: StepReport) -> None:
         """Call this after a step."""
-        built = [each for each in self._followed if each.inspector.optimizer.built]
         # An optimizer may be built by its first update.
-        if len(built) != len(self._watched) or step.variables is not self._variables:
-            self._variables = step.variables
-            rates = [each.inspector.rate_variable() for each in built]
-            self._watched = [(f, rate is not None) for f, rate in zip(built, rates, strict=True)]
-            counters = [each.inspector.counter for each in built]
-            present = [rate for rate in rates if rate is not None]
-            self._capture = backends.watch([*counters, *present, *step.variables])
-        self._pending.append(_Pending(step, self._watched, self._capture(state)))
+        if len(self._counted) < len(self.followed) or report.variables is not self._variables:
+            self._watch(report.variables)
+        self._values = values
+        self._pending.append(_Pending(report, self._counted, self._capture(values)))
         self.settle(keep=int(backends.RUNS_AHEAD and not self._due))
-        if updated := [each for each in self._due if each.last_updates]:
-            with state.scope():
-                measured = [(each.suffix, each.measure()) for each in updated]
-            diagnostics.record(self._series, measured, self.step)
+        sampled = {}
+        if due := [each for each in self._due if each.last_updates]:
+            with values.scope():
+                sampled = {each: each.measure(self.step) for each in due}
         for each in self._due:
             each.snapshot = {}
             each.rest += not each.inspector.optimizer.built
+        unread = max((len(each.unread) for each in self.followed), default=0)
+        is_full = unread + self._batches_ahead * (1 + len(self._pending)) > _MOST_UNREAD
+        if changes := [each for each in sampled.values() if each is not None]:
+            self._read_histories(sum(changes))
+        elif is_full or (unread and time.monotonic() > self._read_at + _LONGEST_WAIT):
+            self._read_histories()
+
+    def _watch(self, variables: Sequence[Variable]) -> None:
+        built = [each for each in self.followed if each.inspector.optimizer.built]
+        if len(built) != len(self._counted) or variables is not self._variables:
+            counters = [each.counters() for each in built]
+            self._counted = [(each, list(own)) for each, own in zip(built, counters, strict=True)]
+            self._capture = backends.watch(
+                [*(x for own in counters for x in own.values()), *variables]
+            )
+            self._variables = variables
 
     def record_losses(self, losses: Mapping[str, float]) -> None:
         """For a step of which nothing else is known."""
-        self._pending.append(_Pending(Step(lambda _: losses), [], list))
+        self._pending.append(_Pending(StepReport(lambda _: losses), [], list))
         self.settle()
 
     def settle(self, keep: int = 0) -> None:
-        """Turn the steps so far into points, but for the last `keep`."""
+        """Count the steps so far and log their losses, but for the last `keep`."""
         waiting = list(self._pending)
         for pending in waiting[: len(waiting) - keep]:
-            values = pending.values()  # This is where it waits, so the lock is free meanwhile.
+            numbers = pending.numbers()  # This is where it waits, so the lock is free meanwhile.
             with self.lock:
                 if self._pending and self._pending[0] is pending:
                     self._pending.popleft()
-                    self._add(pending, values)
+                    self._add(pending, numbers)
 
-    def _add(self, pending: _Pending, values: list[float]) -> None:
-        watched, rest = pending.watched, iter(values[len(pending.watched) :])
-        advanced = [int(count) - f.batches for (f, _), count in zip(watched, values, strict=False)]
-        self.step += pending.step.batches(max(advanced, default=0))
-        for (each, has_rate), batches in zip(watched, advanced, strict=True):
-            rate = next(rest) if has_rate else None
-            each.last_updates = max(each.updates_after(batches), 0)
-            each.batches += batches
-            each.rest = 0 if batches else each.rest + 1
-            if each.last_updates:
-                if not each.updates:
-                    self._describe(each.params)
-                each.updates += each.last_updates
-                each.rate = each.inspector.scheduled_rate(each.batches) if rate is None else rate
-                name = f"{self.prefix}learning_rate{each.suffix}"
-                self._series.add_level(name, description.tidy(each.rate), self.step)
-        for name, loss in pending.step.losses(list(rest)).items():
+    def _add(self, pending: _Pending, numbers: list[float]) -> None:
+        rest = iter(numbers)
+        counts = [(each, dict(zip(names, rest, strict=False))) for each, names in pending.counted]
+        most = max([int(own["batches"]) - each.batches for each, own in counts], default=0)
+        ran = pending.report.batches(most)
+        self.step += ran
+        for each, own in counts:
+            each.advance(own, self.step, ran)
+            if each.last_updates and each.updates == each.last_updates:
+                self._describe(each.params)
+        for name, loss in pending.report.losses(list(rest)).items():
             self._loss_names.add(name)
             self._series.add(self.prefix + name, loss, self.step)
 
-    def end_epoch(self, logs: Mapping[str, Any]) -> None:
+    def _read_histories(self, sampled_change: float | None = None) -> None:
+        """`sampled_change` is the squared norm of what Keras' optimizers changed in this step."""
         self.settle()
+        self._read_at = time.monotonic()
+        histories = {
+            each: backend.view(self._values.of(each.engine.state.history))
+            for each in self.followed
+            if each.unread and each.engine and each.engine.state
+        }
+        with self.lock:
+            gradients: dict[int, float] = collections.defaultdict(float)
+            changes: dict[int, float] = collections.defaultdict(float)
+            for each, rows in histories.items():
+                for step, gradient, change in each.read_history(rows):
+                    gradients[step] += gradient
+                    changes[step] += change
+            active = [each for each in self.followed if each.updates]
+            if not all(each.engine for each in active):
+                is_sampled, gradients = sampled_change is not None, {}
+                changes = (
+                    {self.step: changes[self.step] + (sampled_change or 0)} if is_sampled else {}
+                )
+            self._add_totals(gradients, changes, all(each.suffix for each in active))
+
+    def _add_totals(
+        self, gradients: dict[int, float], changes: dict[int, float], are_named: bool
+    ) -> None:
+        """Over all optimizers. One without a suffix has the plain names for itself."""
+        for step, change in sorted(changes.items()):
+            self._series.add_peak("update_norm_peak", math.sqrt(change), step)
+            if are_named:
+                self._series.add("update_norm", math.sqrt(change), step)
+        for step, gradient in sorted(gradients.items()) if are_named else ():
+            self._series.add("gradient_norm", math.sqrt(gradient), step)
+
+    def finish(self) -> None:
+        """Log all that is still on the device."""
+        self._read_histories()
+        with self.lock:
+            for each in self.followed:
+                if each.updates:
+                    each.log.finish()
+
+    def end_epoch(self, logs: Mapping[str, Any]) -> None:
+        self._read_histories()
         taken = {"loss", "learning_rate", *self._loss_names}
         named = {f"epoch_{k}" if k in taken else f"{self.prefix}{k}": v for k, v in logs.items()}
         self._series.add_all(named, self.step)

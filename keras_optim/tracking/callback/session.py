@@ -32,6 +32,7 @@ class Session:
         self.recorder.step = run.steps
         self.recorder.prefix = "by_batch/" if run.is_shared else ""
         self._writer.gather = self._settle
+        self.at_close.callback(self.recorder.release)
         run.fits += 1
         self._writer.write(run.name_params(params), description.environment() | run.tags())
         if run.is_own:
@@ -77,7 +78,8 @@ class Session:
             return packaging.log(model, self.run.store)
 
     def _write_the_end(self, status: str | None) -> None:
-        self._settle()
+        with contextlib.suppress(Exception):  # A step that failed may have used up the state.
+            self.recorder.finish()
         self._writer.series.close_levels()
         self.run.steps = max(self.run.steps, self.recorder.step)
         self._writer.write(tags=self.run.tags(), status=status)

@@ -1,10 +1,11 @@
 """Finding the parts of a model: its inner models and layers, and the optimizers that train it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
 from keras_optim.interop import keras_internals
+from keras_optim.state.owners import attributes
 
 
 class Candidate(NamedTuple):
@@ -17,22 +18,6 @@ class Candidate(NamedTuple):
 
 def has_keras_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__module__", "").startswith("keras.")
-
-
-def attributes(owner: Any, kind: type) -> list[tuple[str, Any]]:
-    """The attributes of this kind, and such members of attributes that are lists or dicts."""
-    # PyTorch keeps the layers that are attributes in `_modules`.
-    named = list((vars(owner).get("_modules", {}) | vars(owner)).items())
-    # Keras and TensorFlow list attributes again in private containers, so those come last.
-    for name, value in sorted(named, key=lambda pair: pair[0].startswith("_")):
-        if isinstance(value, dict | list | tuple):
-            members = value.items() if isinstance(value, dict) else enumerate(value)
-            named += [(f"{name}_{key}", member) for key, member in members]
-    found: dict[int, tuple[str, Any]] = {}
-    for name, value in named:
-        if isinstance(value, kind):
-            found.setdefault(id(value), (name.lstrip("_"), value))
-    return list(found.values())
 
 
 def optimizers(model: keras.Model) -> list[Candidate]:

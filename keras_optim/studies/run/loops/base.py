@@ -56,6 +56,8 @@ class BaseLoop(ABC):
         self.model = model
         [self.optimizer] = keras_internals.unwrap(model.optimizer)
         self.inspector = Inspector.of(self.optimizer)
+        if self.inspector.engine:
+            self.inspector.engine.add_watcher()
         self.rate = keras_internals.rate_source(self.optimizer)
         self.counter = self.inspector.counter
         self.tallied = list(model.metrics_variables) if tallies else []

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from keras_optim.optimizers import spelling
+from keras_optim.core import spelling
 from keras_optim.rules import options as declarations
 from keras_optim.rules.options import NO_DEFAULT
 
@@ -68,7 +68,7 @@ def bind(cls: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> d
     keywords = _without_idle(keywords, declared)
     for name in keywords.keys() - declared.keys() - known.parameters.keys():
         raise ValueError(
-            spelling.unknown_argument(cls.__name__, name, [*known.parameters, *declared])
+            spelling.unknown_argument(cls.__name__, name, {*known.parameters, *declared})
         )
     bound = known.bind(*arguments, **{k: v for k, v in keywords.items() if k in known.parameters})
     bound.apply_defaults()

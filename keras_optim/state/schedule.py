@@ -1,10 +1,11 @@
-"""The forms that a learning rate takes: a number, a schedule or a function."""
+"""The forms that a learning rate or an option takes: a number, a schedule or a function."""
 
 import functools
 import inspect
 import json
 import numbers
 import warnings
+from types import FunctionType
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable
 
 
-def check(learning_rate: Any) -> Any:
+def check_rate(learning_rate: Any) -> Any:
     """Return a float, a schedule or a function."""
     if isinstance(learning_rate, str):
         raise ValueError(
@@ -36,8 +37,8 @@ def takes_step(function: Any) -> bool:
     return any(p.default is p.empty and p.kind in positional for p in parameters)
 
 
-class Rate:
-    """Reads the learning rate from its variable or its function."""
+class Scheduled:
+    """A value that is read from a variable, a Keras schedule or a plain function."""
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -63,6 +64,28 @@ class Rate:
         if self.variable is not None:
             return None
         return " and ".join([_text(self.source), *self._numbers])
+
+
+def serialized(value: Any) -> Any:
+    """For a config. Anything but a schedule or a function is returned as it is."""
+    return keras.saving.serialize_keras_object(value) if callable(value) else value
+
+
+def deserialized(value: Any, custom_objects: Any = None) -> Any:
+    is_object = isinstance(value, dict) and {"class_name", "config"} <= value.keys()
+    return keras.saving.deserialize_keras_object(value, custom_objects) if is_object else value
+
+
+def unsavable_functions(value: Any) -> list[Any]:
+    """The plain functions within a schedule that Keras will not find again on loading."""
+    if isinstance(value, LearningRateSchedule):
+        parts = [*vars(value).values(), *getattr(value, "settings", {}).values()]
+        own = (each for each in parts if isinstance(each, LearningRateSchedule | FunctionType))
+        return [function for each in own for function in unsavable_functions(each)]
+    if not callable(value) or isinstance(value, keras.Variable):
+        return []
+    is_registered = any(each is value for each in keras.saving.get_custom_objects().values())
+    return [] if is_registered or hasattr(value, "get_config") else [value]
 
 
 def _outer_numbers(function: Any) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_optim.backends.base import Variable, path_of
-from keras_optim.optimizers.base import Optimizer
+from keras_optim.core.optimizer import Optimizer
 from keras_optim.rules import options
 from keras_optim.rules.matrix import Matrix
 from keras_optim.state import matrices
@@ -33,7 +33,7 @@ class MatrixOptimizer(Optimizer):
 
     input_axes = options.Option(_check_axes, None)
 
-    _shaping_options: tuple[str, ...] = ("input_axes",)
+    shaping_options: tuple[str, ...] = ("input_axes",)
 
     def matrix_shapes(self, variables: Any = None) -> dict[str, tuple[int, ...] | None]:
         """By path, the (inputs, outputs) that each weight is seen as, or None for a vector.
@@ -41,8 +41,8 @@ class MatrixOptimizer(Optimizer):
         Without `variables`, those of the weights that the optimizer was built with.
         """
         if variables is None:
-            parameters = self._built_stepper().state.parameters
-            pairs = [(each.weight, each.form.weight.matrix) for each in parameters]
+            parameters = self.engine.built_stepper().state.parameters
+            pairs = [(each.weight, each.spec.weight.matrix) for each in parameters]
         else:
             weights = list(variables)
             pairs = list(zip(weights, self.matrices(weights), strict=True))
@@ -62,7 +62,7 @@ class MatrixOptimizer(Optimizer):
             matching = [
                 i for i, weight in enumerate(weights) if re.search(pattern, path_of(weight))
             ]
-            if not (matching or self._is_copy):
+            if not (matching or self.loader.is_copy):
                 raise ValueError(
                     f"The pattern {pattern!r} of `input_axes` matches no weight's path."
                 )

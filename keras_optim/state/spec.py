@@ -1,18 +1,17 @@
-"""All that a weight's graph depends on, and what is kept for it."""
+"""All that a weight's graph depends on, and the variables that are kept for it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
-from keras_optim.lowering.arrays import NUMPY
 from keras_optim.lowering.program import Program
-from keras_optim.rules import node as nodes
 from keras_optim.rules.graph import Graph
 from keras_optim.rules.rule import Slot, Weight
 from keras_optim.state import storage
 
 WEIGHT, SUM, AVERAGE = "weight", "gradient_sum", "average"
+#: The weight as the optimizer last left it. It shows what anything else has changed since, and it
+#: holds the weight to train with while the model holds the rule's own average.
+LAST_WEIGHT = "last_weight"
 _SLOT = "slot."
 
 
@@ -21,25 +20,30 @@ def slot_key(name: str) -> str:
     return _SLOT + name
 
 
-class Form:
-    """Shared by weights that are alike. `is_overwritten` marks a float8 layer's scales, which
-    take their gradient as their next value."""
+class WeightSpec:
+    """Shared by weights that are alike.
+
+    Args:
+        is_overwritten: Marks a float8 layer's scales, whose next value is their gradient.
+        has_own_average: Whether the rule is evaluated with another value than the weight.
+        exact_slots: Further slots to keep out of compact state.
+    """
 
     def __init__(
         self,
         weight: Weight,
         dtype: str,
         is_overwritten: bool,
-        slots: Mapping[str, Any],
+        slots: Mapping[str, Slot],
         options: Mapping[str, Any],
+        has_own_average: bool = False,
+        exact_slots: Collection[str] = (),
     ) -> None:
         self.weight = weight
         self.dtype = dtype
         self.compute_dtype = storage.working_dtype(dtype)
         self.is_overwritten = is_overwritten
-        self.slots = {
-            n: each if isinstance(each, Slot) else Slot(each) for n, each in slots.items()
-        }
+        self.slots = dict(slots)
         shape, compact = weight.shape, options.get("state_dtype")
         self.is_compact = compact in ("bfloat16", "int8")
 
@@ -55,32 +59,20 @@ class Form:
                 slot_key(name),
                 shape if slot.shape is None else tuple(slot.shape),
                 dtype,
-                compact if slot.may_be_compact else None,
+                compact if slot.may_be_compact and name not in exact_slots else None,
             )
         if options["gradient_accumulation_steps"]:
             self.values[SUM] = storage.Plain(SUM, shape, self.compute_dtype)
         if options["use_ema"]:
             # In the weight's dtype, because Keras' `SwapEMAWeights` exchanges the two.
             self.values[AVERAGE] = like_the_weight(AVERAGE)
+        #: The slots that start from the weight, and so must start again if it is replaced.
+        self.shadows = [name for name, slot in self.slots.items() if callable(slot.start)]
+        if self.shadows or (has_own_average and not is_overwritten):
+            self.values[LAST_WEIGHT] = storage.Plain(LAST_WEIGHT, shape, dtype)
         #: A node for each variable.
         self.variables = {
-            k: node for each in self.values.values() for k, node in each.inputs.items()
+            key: node for each in self.values.values() for key, node in each.inputs.items()
         }
         #: Gives the weight in full precision.
         self.widening = Program(Graph({WEIGHT: self.values[WEIGHT].load()}), self.compute_dtype)
-
-    def decode(self, name: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """A value in full precision, from the arrays of its variables."""
-        return _compute({name: self.values[name].load()}, arrays)[name]
-
-    def encode(self, name: str, value: np.ndarray) -> dict[str, np.ndarray]:
-        held = self.values[name]
-        given = nodes.tensor("value", held.main.shape, held.compute_dtype, held.compute_dtype)
-        zeros = {key: np.zeros(node.shape, node.dtype) for key, node in held.inputs.items()}
-        inputs = {**zeros, "value": np.asarray(value, held.compute_dtype), storage.PHASE: 0.0}
-        return _compute(held.store(given), inputs)
-
-
-def _compute(outputs: dict[str, nodes.Node], inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    with np.errstate(all="ignore"):
-        return Program(Graph(outputs), "float64").run(NUMPY, inputs)

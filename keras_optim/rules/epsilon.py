@@ -11,8 +11,13 @@ def nonzero(epsilon: Any) -> Any:
     return ops.maximum(epsilon, 1e-36)
 
 
+def beside_root(epsilon: Any) -> Any:
+    """An ε to add to a root of squares. Numbers below this floor have squares that round to 0."""
+    return ops.maximum(epsilon, 1e-18)
+
+
 def denominator(squares: Tensor, epsilon: Any, placement: str) -> Tensor:
     """`√(s + ε)` with ε `"inside"`, and else `√s + ε`."""
     if placement == "inside":
         return ops.sqrt(squares + nonzero(epsilon))
-    return ops.sqrt(squares) + nonzero(epsilon)
+    return ops.sqrt(squares) + beside_root(epsilon)

@@ -1,0 +1,249 @@
+"""Saves an optimizer's state, and carries out what `decision` says about loading it."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_optim.backends.active import backend
+from keras_optim.backends.base import Variable
+from keras_optim.core import decision
+from keras_optim.core.engine import Engine
+from keras_optim.core.grouping import Grouping
+from keras_optim.state import checkpoint, owners
+from keras_optim.state.checkpoint import Checkpoint, CheckpointError
+from keras_optim.state.schedule import Scheduled
+from keras_optim.state.settings import Membership
+from keras_optim.state.spec import WeightSpec
+from keras_optim.state.state import as_array, set_counter
+from keras_optim.step import averaging
+
+_KEEPING = (
+    "To keep the state, compile the optimizer as the saved one was, and assign any new values "
+    "after loading"
+)
+_FROM_KERAS = "To keep the state, load it into Keras' optimizer and use `keras_optim.from_keras`"
+
+
+class Accepted(NamedTuple):
+    """A checkpoint whose options fit, on its way to the weights."""
+
+    saved: Checkpoint
+    resumption: decision.Resumption
+    #: Where in its file it was. Empty if no model was loaded with it.
+    path: str
+    #: The values that loading replaces.
+    replaced: dict[str, Any]
+
+
+class Loader:
+    """`identity` gives the algorithm's name and the arguments that are no options."""
+
+    #: The rate and the live options as they were constructed, which decide whether state resumes.
+    constructed: dict[str, Any]
+
+    def __init__(
+        self,
+        engine: Engine,
+        grouping: Grouping,
+        identity: Callable[[], dict[str, Any]],
+        former_defaults: Mapping[str, Any],
+    ) -> None:
+        self._engine, self._grouping, self._identity = engine, grouping, identity
+        self.former_defaults = former_defaults
+        self.is_copy = False
+        #: An optimizer has weights only once it is built. Until then, loaded state waits here.
+        self.waiting: Accepted | None = None
+
+    def note_construction(self) -> None:
+        engine, settings = self._engine, self._engine.settings
+        live = {k: settings.values[k] for k, option in settings.options.items() if option.width}
+        rate = None if engine.rate.variable is None else settings.typed_rate
+        self.constructed = {"learning_rate": rate, **live}
+
+    def describe(self) -> dict[str, Any]:
+        engine, settings = self._engine, self._engine.settings
+        engine.read_settings()
+        description = self._identity() | {
+            "constructed": self.constructed,
+            "options": settings.values,
+            "learning_rate": engine.rate_number(),
+            "rate_scale": settings.rate_scale,
+            "schedule": engine.rate.describe(),
+            "groups": [[x.patterns, x.rate_multiplier, x.options] for x in settings.groups],
+        }
+
+        def as_text(value: Any) -> Any:
+            is_option = any(value is each.source for each in settings.schedules())
+            is_option |= any(value is each for each in self.constructed.values())
+            return {"schedule": Scheduled(value).describe()} if is_option else type(value).__name__
+
+        return dict(json.loads(json.dumps(description, default=as_text)))
+
+    def save(self, store: Any) -> None:
+        if self.waiting:
+            self.waiting.saved.save(store, self.describe())
+        elif state := self._engine.state:
+            checkpoint.save(store, self.describe(), state)
+
+    @property
+    def _has_stepped(self) -> bool:
+        return self._engine.state is not None and self._engine.state.has_stepped
+
+    def load(self, store: Any, unbuild: Callable[[], Callable[[], None]]) -> None:
+        """`unbuild` drops the optimizer's variables, and returns what builds it again."""
+        engine, keys = self._engine, set(store.keys())
+        path = getattr(store, "_h5_entry_path", None) or ""
+        self._undo_wrappers_load()
+        if "header" not in keys:
+            # Keras saves a step count and a rate even for an optimizer that was never built.
+            if not keys <= {"0", "1"} or (keys and np.asarray(store["0"]).any()):
+                self._refuse("it comes from one of Keras' own optimizers", _FROM_KERAS)
+            if engine.stepper and _are_weights_loaded(path):
+                averaging.restart(engine.stepper, engine.stepper.state.parameters)
+            return
+        saved, own = Checkpoint(store), self.describe()
+        facts = (self.is_copy, self._has_stepped, bool(as_array(engine.counter)))
+        receiver = decision.Receiver(own, engine.settings.options, self.former_defaults, *facts)
+        outcome = decision.decide(saved.header, saved.version, receiver)
+        if isinstance(outcome, decision.Refusal):
+            self._refuse(outcome.reason)
+            return
+        before = decision.numbers_of(own, outcome.values) | {
+            k: v for k, v in engine.settings.values.items() if k in outcome.values
+        }
+        accepted = Accepted(saved, outcome, path, before)
+        reshapes = engine.state and outcome.values.keys() & self.former_defaults.keys()
+        build_again = unbuild() if reshapes else None
+        if state := engine.state:
+            weights = [(each.weight, each.spec, each.membership) for each in state.parameters]
+            if (indices := self._pair(accepted, weights)) is None:
+                return
+        if outcome.warning:
+            _warn(outcome.warning)
+        if outcome.is_own and saved.version > 1:
+            recorded = saved.header["constructed"]
+            self.constructed |= {k: v for k, v in recorded.items() if not isinstance(v, dict)}
+        self._set_values(outcome.values)
+        if state:
+            self.restore(accepted, indices or [])
+        else:
+            self.waiting = accepted
+            set_counter(engine.counter, saved.header["batches"])
+        if build_again:
+            build_again()
+        if saved.version < checkpoint.FORMAT_VERSION and engine.is_wrapped:
+            self._load_wrapper(store, path)
+
+    def pair_waiting(
+        self, weights: list[tuple[Variable, WeightSpec, Membership]]
+    ) -> Callable[[], None] | None:
+        """Call this before the variables are made. If the state fits, the result fills them."""
+        accepted = self.waiting
+        if accepted is None or (indices := self._pair(accepted, weights)) is None:
+            return None
+        return lambda: self.restore(accepted, indices)
+
+    def _pair(
+        self, accepted: Accepted, weights: list[tuple[Variable, WeightSpec, Membership]]
+    ) -> list[int | None] | None:
+        is_own, are_loaded = accepted.resumption.is_own, _are_weights_loaded(accepted.path)
+        pairs = decision.pair(accepted.saved, weights, are_loaded, self._has_stepped, is_own)
+        # A model that comes from the same file opens even if some weights are new or gone.
+        if pairs.objections and not (is_own and accepted.path):
+            self._refuse(pairs.objections[0])
+            return None
+        for misfit in pairs.misfits:
+            _warn(f"One weight's saved state does not fit, so it starts afresh: {misfit}.")
+        return pairs.indices
+
+    def restore(self, accepted: Accepted, indices: list[int | None]) -> None:
+        saved, is_own, state = (
+            accepted.saved,
+            accepted.resumption.is_own,
+            self._engine.built_stepper().state,
+        )
+        saved.restore(state, indices)
+        self.waiting = None
+        if not (is_own or saved.version == 1):
+            return
+        # A config lists weights by names that another process may have given to others.
+        for parameter, index in zip(state.parameters, indices, strict=True):
+            if index is not None:
+                group, decays = saved.membership(index)
+                parameter.membership = Membership(
+                    group if is_own else parameter.membership.group, decays
+                )
+        self._grouping.relist()
+
+    def _set_values(self, values: dict[str, Any]) -> None:
+        engine, settings = self._engine, self._engine.settings
+        settings.values.update({k: v for k, v in values.items() if k in settings.options})
+        settings.rate_scale = values.get("rate_scale", settings.rate_scale)
+        if (variable := engine.rate.variable) is not None and values.get(
+            "learning_rate"
+        ) is not None:
+            settings.typed_rate = values["learning_rate"]
+            backend.assign(variable, np.asarray(settings.typed_rate, variable.dtype))
+        engine.write_settings()
+        if settings.baked & values.keys() or any(map(callable, values.values())):
+            engine.replan()
+
+    def _refuse(self, reason: str, advice: str = _KEEPING) -> None:
+        """Start afresh, unless that would throw away steps that this optimizer has taken."""
+        if self._has_stepped:
+            raise CheckpointError(f"{reason}, and this optimizer has already stepped")
+        _warn(
+            f"The model's weights are loaded, and the optimizer starts afresh as compiled, because "
+            f"the saved state does not fit it: {reason}. {advice}."
+        )
+        engine = self._engine
+        # A wrapper, or an earlier file, may have written to the variables.
+        was_written = engine.is_wrapped or bool(as_array(engine.counter))
+        if accepted := self.waiting:
+            taken = accepted.resumption.values
+            now = decision.numbers_of(self.describe(), taken)
+            self._set_values({k: v for k, v in accepted.replaced.items() if now[k] == taken.get(k)})
+        elif was_written:
+            self._set_values(self.constructed | {"rate_scale": 1.0})
+        self.waiting = None
+        if engine.state and was_written:
+            engine.state.restart()
+        set_counter(engine.counter, 0)
+
+    # Keras' wrappers load all variables, ours included, by position and before we are asked.
+
+    def _undo_wrappers_load(self) -> None:
+        engine = self._engine
+        if engine.is_wrapped and engine.state and not engine.state.holds_settings():
+            self._set_values({"learning_rate": engine.settings.typed_rate})
+
+    def _load_wrapper(self, store: Any, path: str) -> None:
+        """A wrapper has skipped its own variables, since earlier formats had fewer of ours."""
+        model, parts = owners.model_compiled_with(self._engine.counter), path.split("/")
+        if model is None or "optimizer" not in parts[:-1] or not model.optimizer.built:
+            return
+        group = store.get("/".join(parts[: parts.index("optimizer") + 1]))
+        wrappers = [model.optimizer]
+        wrappers += [
+            x
+            for x in [getattr(model.optimizer, "inner_optimizer", None)]
+            if hasattr(x, "optimizers")
+        ]
+        with contextlib.suppress(KeyError):
+            for index, variable in enumerate(
+                v for each in wrappers for v in vars(each)["_variables"]
+            ):
+                variable.assign(group[str(index)])
+
+
+def _are_weights_loaded(path: str) -> bool:
+    """Keras loads a model's layers before its `optimizer`, but other attributes by name."""
+    return "optimizer" in path.split("/")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

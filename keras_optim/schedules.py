@@ -1,4 +1,4 @@
-"""Learning-rate schedules. `step` counts finished updates from 0, never micro-batches."""
+"""Schedules for the rate or any option. `step` counts finished updates, from 0."""
 
 import functools
 import math
@@ -47,6 +47,21 @@ def inverse_time_decay(
 def linear_warmup(learning_rate: Any, steps: int) -> Schedule:
     """`η(step)·min(1, (step + 1) / steps)`, where `learning_rate` is a number or a schedule."""
     return LinearWarmup(learning_rate, steps)
+
+
+def one_cycle(learning_rate: float, steps: int) -> Schedule:
+    """Rises from `η/25` to `η` over 30% of the steps and falls to `η/250,000`, both by a cosine.
+
+    It is PyTorch's `OneCycleLR` with its defaults, and stays at its last value after `steps`.
+    """
+    return OneCycle(learning_rate, steps)
+
+
+def warmup_stable_decay(
+    learning_rate: Any, steps: int, warmup_steps: int, decay_steps: int
+) -> Schedule:
+    """`linear_warmup`, then constant, and then linear to 0 over the last `decay_steps`."""
+    return WarmupStableDecay(learning_rate, steps, warmup_steps, decay_steps)
 
 
 def bias_correction(learning_rate: Any, beta_1: float = 0.9, beta_2: float = 0.999) -> Schedule:
@@ -116,6 +131,45 @@ class LinearWarmup(_Derived):
     def __call__(self, step: Any) -> Any:
         progress = (ops.cast(step, "float32") + 1) / self.settings["steps"]
         return ops.multiply(ops.minimum(progress, 1.0), self.base(step))
+
+
+@_register
+class OneCycle(_Derived):
+    def __init__(self, learning_rate: Any, steps: int) -> None:
+        super().__init__(learning_rate, steps=checks.integer("steps", steps))
+
+    def __call__(self, step: Any) -> Any:
+        now, last = ops.cast(step, "float32"), self.settings["steps"] - 1
+        peak = 0.3 * self.settings["steps"] - 1
+        is_rising = now <= peak
+        height = ops.where(is_rising, now / peak, ops.relu(last - now) / (last - peak))
+        low = ops.where(is_rising, 1 / 25, 1 / 250_000)
+        # This is (1 − cos) / 2, which would lose its digits near the low ends.
+        share = ops.square(ops.sin(height * (math.pi / 2)))
+        return ops.multiply(low + (1 - low) * share, self.base(step))
+
+
+@_register
+class WarmupStableDecay(_Derived):
+    def __init__(self, learning_rate: Any, steps: int, warmup_steps: int, decay_steps: int) -> None:
+        super().__init__(
+            learning_rate,
+            steps=checks.integer("steps", steps),
+            warmup_steps=checks.integer("warmup_steps", warmup_steps, at_least=0),
+            decay_steps=checks.integer("decay_steps", decay_steps, at_least=0),
+        )
+        if warmup_steps + decay_steps > steps:
+            raise ValueError(
+                f"`warmup_steps={warmup_steps}` and `decay_steps={decay_steps}` don't fit into "
+                f"`steps={steps}`."
+            )
+
+    def __call__(self, step: Any) -> Any:
+        now, (steps, warmup, decay) = ops.cast(step, "float32"), self.settings.values()
+        share = ops.minimum((now + 1) / max(warmup, 1), 1.0)
+        if decay:
+            share = ops.minimum(share, ops.relu(steps - now) / decay)
+        return ops.multiply(share, self.base(step))
 
 
 @_register

@@ -90,7 +90,7 @@ def _algorithm(optimizer: Optimizer) -> str:
     if name in ("Momentum", "Nesterov") or (name == "AdamW" and optimizer.weight_decay is None):
         name = "Adam" if name == "AdamW" else "SGD"
     if not is_ours or name not in keras_internals.SLOT_LISTS:
-        _refuse(type(optimizer).__name__, "Keras has no class that computes the same")
+        _refuse(optimizer.algorithm, "Keras has no class that computes the same")
     return name
 
 
@@ -100,6 +100,9 @@ def _check_options(algorithm: str, config: dict[str, Any]) -> None:
         "learning_rate_placement": not config.get("momentum"),
         "weight_decay_mode": not config["weight_decay"],
     }
+    for name, value in config.items():
+        if isinstance(value, dict) and "class_name" in value and name != "learning_rate":
+            _refuse(f"the schedule of `{name}`", "Keras takes a schedule only for the rate")
     for name, values in _NEUTRAL.items():
         if name in config and config[name] not in values and not is_idle.get(name):
             what = "`groups`" if name == "groups" else f"`{name}={config[name]!r}`"

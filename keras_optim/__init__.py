@@ -17,6 +17,7 @@ __all__ = [name for name in _NAMES if name not in _TRACKED]
 def _register_with_keras(_keras: object) -> None:
     """Let `.keras` files find our classes, whichever of the two packages is imported first."""
     importlib.import_module("keras_optim.optimizers")
+    importlib.import_module("keras_optim.modifiers")
     importlib.import_module("keras_optim.schedules")
 
 

@@ -8,6 +8,12 @@ from .core.optimizer import Optimizer as Optimizer
 from .interop.keras_source import from_keras as from_keras
 from .interop.keras_target import to_keras as to_keras
 from .interop.torch_source import from_torch as from_torch
+from .modifiers import SWA as SWA
+from .modifiers import Cautious as Cautious
+from .modifiers import Centralized as Centralized
+from .modifiers import Lookahead as Lookahead
+from .modifiers.base import Modifier as Modifier
+from .optimizers import LARS as LARS
 from .optimizers import SGD as SGD
 from .optimizers import SOAP as SOAP
 from .optimizers import AdaBelief as AdaBelief

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_optim.core import spelling
-from keras_optim.rules import options as declarations
 from keras_optim.rules.options import NO_DEFAULT
 
 _Parameter = inspect.Parameter
@@ -44,9 +43,10 @@ class Declarative(type):
 
 
 def signature(cls: Any) -> inspect.Signature:
-    defaults = {name: option.default for name, option in declarations.declared_in(cls).items()}
-    defaults = {"learning_rate": cls.default_learning_rate, **defaults, "name": None}
-    first = [name for name in ("learning_rate", *cls.positional) if name in defaults]
+    leading, default = cls.first_argument()
+    defaults = {name: option.default for name, option in cls.declared_options().items()}
+    defaults = {leading: default, **defaults, "name": None}
+    first = [name for name in (leading, *cls.positional) if name in defaults]
     return inspect.Signature(
         [
             *(
@@ -62,9 +62,14 @@ def signature(cls: Any) -> inspect.Signature:
     )
 
 
+def names(cls: type) -> set[str]:
+    """Those that the class's constructor takes, whether it is ours or a subclass's own."""
+    return {*inspect.signature(cls).parameters, "name"}
+
+
 def bind(cls: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The value of each option that is given or has a default, with the rate and the name."""
-    declared, known = declarations.declared_in(cls), signature(cls)
+    """The value of each option that is given or has a default, with the other arguments."""
+    declared, known = cls.declared_options(), signature(cls)
     keywords = _without_idle(keywords, declared)
     for name in keywords.keys() - declared.keys() - known.parameters.keys():
         raise ValueError(

@@ -21,7 +21,7 @@ from keras_optim.core.loader import Loader
 from keras_optim.rules import options
 from keras_optim.rules.matrix import Matrix
 from keras_optim.rules.operations import FLOATS, HALVES
-from keras_optim.rules.rule import Formulas, Rule, Weight, rule_of
+from keras_optim.rules.rule import Formulas, Rule, Weight, overrides, rule_of
 from keras_optim.state import adapters, owners, schedule
 from keras_optim.state.groups import Group, Members
 from keras_optim.state.settings import Settings
@@ -87,11 +87,20 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         scale = keywords.pop("learning_rate_scale", 1.0)
         exclusions, groups = keywords.pop("weight_decay_exclusions", {}), keywords.pop("groups", ())
         values = arguments.bind(type(self), positional, keywords)
-        self._set_up(options.declared_in(type(self)), values)
+        self._set_up(self.declared_options(), values)
         settings = self.engine.settings
         settings.rate_scale = checks.real("learning_rate_scale", scale)
         settings.exclusions = Members(**exclusions)
         settings.groups = [Group(**group) for group in groups]
+
+    @classmethod
+    def declared_options(cls) -> dict[str, options.Option]:
+        return options.declared_in(cls)
+
+    @classmethod
+    def first_argument(cls) -> tuple[str, Any]:
+        """Its name and its default."""
+        return "learning_rate", cls.default_learning_rate
 
     def _set_up(self, declared: dict[str, options.Option], values: dict[str, Any]) -> None:
         rate = schedule.check_rate(values.pop("learning_rate"))
@@ -323,7 +332,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         return bool(self.use_ema) or self.has_own_average()
 
     def has_own_average(self) -> bool:
-        return type(self).averaged_weight is not Formulas.averaged_weight
+        return overrides(self, "averaged_weight")
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:

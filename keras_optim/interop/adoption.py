@@ -1,4 +1,4 @@
-"""Taking over the state of an optimizer from another library."""
+"""Taking over the state of an optimizer from another library, or of one that is wrapped."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,8 +8,10 @@ import numpy as np
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Variable
 from keras_optim.core.optimizer import Optimizer
+from keras_optim.state.checkpoint import Checkpoint
 from keras_optim.state.spec import AVERAGE, SUM, slot_key
 from keras_optim.state.state import HAS_BEGUN, HAS_GRADIENT, set_counter
+from keras_optim.step import averaging
 
 
 def value_key(name: str) -> str:
@@ -50,3 +52,15 @@ def adopt(
         for name, array in named.items():
             if held := parameter.spec.values.get(value_key(name)):
                 parameter.write(held.name, array.reshape(held.main.shape).copy())
+
+
+def continue_from(wrapper: Optimizer, wrapped: Optimizer) -> None:
+    """Build a modifier on the wrapped optimizer's weights, and copy in its state."""
+    wrapped.resume_training()
+    state, store = wrapped.engine.built_stepper().state, dict[str, Any]()
+    wrapped.loader.save(store)
+    wrapper.build([parameter.weight for parameter in state.parameters])
+    stepper = wrapper.engine.built_stepper()
+    Checkpoint(store).restore(stepper.state, range(len(state.parameters)))
+    stepper.state.has_stepped = state.has_stepped
+    averaging.start_slots(stepper, frozenset(wrapper.slot_names) - set(wrapped.slot_names))

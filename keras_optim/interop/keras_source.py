@@ -5,10 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optim import schedules
+from keras_optim import optimizers, schedules
 from keras_optim.core.optimizer import Optimizer
 from keras_optim.interop import adoption, keras_conventions, keras_internals
-from keras_optim.optimizers import BY_NAME
 
 
 def from_keras(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -28,7 +27,7 @@ def from_keras(optimizer: keras.Optimizer) -> keras.Optimizer:
         "learning_rate": _learning_rate(optimizer),
         "weight_decay_exclusions": {"patterns": patterns, "keys": keys},
     }
-    converted = BY_NAME[algorithm.lower()](**config)
+    converted = optimizers.BY_NAME[algorithm.lower()](**config)
     keras_conventions.refuse_differences(algorithm, converted, keras_internals.weights(optimizer))
     if optimizer.built:
         _copy_state(optimizer, converted, algorithm)

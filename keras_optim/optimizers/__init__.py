@@ -12,6 +12,7 @@ from keras_optim.optimizers.adamw import AdamW
 from keras_optim.optimizers.ademamix import AdEMAMix
 from keras_optim.optimizers.ftrl import Ftrl
 from keras_optim.optimizers.lamb import Lamb
+from keras_optim.optimizers.lars import LARS
 from keras_optim.optimizers.lion import Lion
 from keras_optim.optimizers.muon import Muon
 from keras_optim.optimizers.nadam import Nadam
@@ -27,7 +28,7 @@ from keras_optim.optimizers.yogi import Yogi
 BY_NAME = {
     cls.__name__.lower(): keras.saving.register_keras_serializable("keras_optim")(cls)
     for cls in (
-        *(SGD, Momentum, Nesterov, Adagrad, RMSprop, Adadelta, Lion),
+        *(SGD, Momentum, Nesterov, Adagrad, RMSprop, Adadelta, Lion, LARS),
         *(Adam, AdamW, Adamax, Nadam, RAdam, AdaBelief, Yogi, Lamb, AdEMAMix),
         *(Muon, SOAP, ScheduleFreeAdamW, Adafactor, Prodigy, Ftrl),
     )

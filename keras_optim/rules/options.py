@@ -81,6 +81,10 @@ class Number(Option):
         return numbers[0]
 
 
+class LikeDecay(Number):
+    """It is 0 for the weights that are excluded from weight decay."""
+
+
 class Switch(Number):
     def structure(self, value: Any) -> Any:
         return bool(value)
@@ -145,6 +149,11 @@ def declared_in(cls: type) -> dict[str, Option]:
 def number(optional: bool = False, *, default: Any = NO_DEFAULT, **bounds: float) -> Any:
     """A live number, at least 0 unless `above`, `at_least`, `below` or `at_most` say otherwise."""
     return Number(default, optional, bounds)
+
+
+def like_decay(*, default: Any = NO_DEFAULT) -> Any:
+    """A live number that is 0 for the weights that are excluded from weight decay."""
+    return LikeDecay(default, False, {})
 
 
 def switch(*, default: Any = None, **bounds: float) -> Any:

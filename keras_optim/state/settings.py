@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_optim.rules import node as nodes
-from keras_optim.rules.options import Option
+from keras_optim.rules.options import LikeDecay, Option
 from keras_optim.state.groups import Group, Members
 
 #: 0 once a user has zeroed the optimizer's variables, which must not zero its options.
@@ -113,7 +113,10 @@ class Settings:
     def _column(self, membership: Membership) -> list[float]:
         group, decays = membership
         own = {} if group is None else self._own(group)
-        values = self.values | own | dict.fromkeys(() if decays else self._decays(), 0.0)
+        values = self.values | own
+        if not decays:
+            alike = [name for name, each in self.options.items() if isinstance(each, LikeDecay)]
+            values |= dict.fromkeys([*self._decays(), *alike], 0.0)
         multiplier = 1.0 if group is None else self.groups[group].rate_multiplier
         numbers = [1.0, self.rate_scale * multiplier, self.typed_rate]
         for name, rows in self._rows_of.items():

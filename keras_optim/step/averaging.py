@@ -58,6 +58,11 @@ def restart(stepper: Stepper, parameters: list[Parameter]) -> None:
         _copy(stepper, parameters, (AVERAGE, WEIGHT))
 
 
+def start_slots(stepper: Stepper, names: frozenset[str]) -> None:
+    """These slots start from the weights as they are now."""
+    _run(stepper, names, lambda spec: stepper.tracer.start(spec, names), stepper.state.parameters)
+
+
 def _has_updated(stepper: Stepper) -> bool:
     return int(as_array(stepper.state.counter)) >= stepper.batches_per_update
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from keras_optim.modifiers import MODIFIERS
 from keras_optim.optimizers import BY_NAME
 from tests.helpers import BACKEND
 
@@ -14,6 +15,7 @@ VARIANTS = [
     *((name, {}) for name in BY_NAME),
     ("momentum", OUTSIDE),
     ("nesterov", OUTSIDE),
+    ("lars", {"nesterov": True, "trust_coefficient": 0.5, "weight_decay": 0.3}),
     ("adagrad", {"initial_accumulator_value": 0.1, "epsilon": 0.1}),
     ("adagrad", {"epsilon": 0.1, "epsilon_placement": "inside"}),
     ("rmsprop", {"epsilon": 0.1, "momentum": 0.8, "centered": True}),
@@ -53,6 +55,15 @@ VARIANTS = [
     ("ftrl", {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.2, "beta": 0.1}),
     ("ftrl", {"learning_rate_power": -0.3, "l2_shrinkage_regularization_strength": 0.2}),
 ]
+
+
+def make(name, *arguments, **options):
+    """The name may start with modifiers, as in "lookahead+adam"."""
+    outer, _, inner = name.partition("+")
+    if not inner:
+        return BY_NAME[name](*arguments, **options)
+    own = {key: options.pop(key) for key in MODIFIERS[outer].declared_options() if key in options}
+    return MODIFIERS[outer](make(inner, *arguments, **options), **own)
 
 
 def label(value):

@@ -38,6 +38,11 @@ def sgd(o, s, g, rate, t):
     return -rate * (g + rho * v if nesterov else v)
 
 
+def lars(o, s, g, rate, t):
+    norms = np.sqrt(np.sum(s.weight**2)), np.sqrt(np.sum(g**2))
+    return sgd(o, s, g * o.trust_coefficient * norms[0] / norms[1] if all(norms) else g, rate, t)
+
+
 def adagrad(o, s, g, rate, t):
     s["accumulator"] = s.get("accumulator", o.initial_accumulator_value) + g**2
     return -rate * g / _denominator(o, s["accumulator"])
@@ -125,14 +130,16 @@ def lion(o, s, g, rate, t):
 
 
 def _decayed(o, s, rate):
-    return -rate * (o.weight_decay or 0.0) * s.weight if o.weight_decay_mode == "decoupled" else 0.0
+    s.decay = -rate * (o.weight_decay or 0.0) * s.weight * (o.weight_decay_mode == "decoupled")
+    return s.decay
 
 
 def muon(o, s, g, rate, t):
     if g.ndim != 2:
         betas = {"beta_1": o.adam_beta_1, "beta_2": o.adam_beta_2}
         change = adam(types.SimpleNamespace(**vars(o), **betas), s, g, rate * o.adam_lr_ratio, t)
-        return change - rate * (o.adam_weight_decay or 0.0) * s.weight
+        s.decay = -rate * (o.adam_weight_decay or 0.0) * s.weight
+        return change + s.decay
     u = _average(s, "velocity", g, o.momentum)
     u = o.momentum * u + (1 - o.momentum) * g if o.nesterov else u
     left, values, right = np.linalg.svd(u / (np.linalg.norm(u) + o.epsilon), full_matrices=False)
@@ -158,7 +165,8 @@ def soap(o, s, g, rate, t):
     if not is_first:
         change = rotate(adam(o, own, rotate(g), rate, max(t - 1, 1)), back=True)
         if o.weight_decay_mode == "decoupled":
-            change = (s.weight + change) * (1 - rate * (o.weight_decay or 0.0)) - s.weight
+            s.decay = -rate * (o.weight_decay or 0.0) * (s.weight + change)
+            change = change + s.decay
     is_due = not is_first and (t - 1) % o.precondition_frequency == 0
     m = rotate(own["first_moment"], back=True) if is_due else None
     for axis in sides:
@@ -181,9 +189,10 @@ def schedulefreeadamw(o, s, g, rate, t):
     rates = [o.rate_at(k) * min(1, (k + 1) / max(o.warmup_steps, 1)) for k in range(t)]
     shares = np.maximum.accumulate(rates) ** 2
     z = s["fast_weight"] = z - rates[-1] * g / (np.sqrt(v) + o.epsilon) + _decayed(o, s, rates[-1])
-    if o.use_ema and o.ema_overwrite_frequency:  # `y` may have been replaced since.
+    if o.moves_weights:  # `y` may have been replaced since.
         x = (s.weight - (1 - o.beta_1) * vars(s).get("z", s.weight)) / o.beta_1
     s.x, s.z = x + shares[-1] / shares.sum() * (z - x), z
+    s.decay = s.decay * (1 - o.beta_1 + o.beta_1 * shares[-1] / shares.sum())
     return o.beta_1 * s.x + (1 - o.beta_1) * z - s.weight
 
 
@@ -246,12 +255,17 @@ _SHARED = {
     "epsilon": 1e-8,
     "epsilon_placement": "outside",
     "bias_correction": "both",
+    "sync_period": 6,
+    "slow_step_size": 0.5,
+    "start_averaging": 0,
+    "average_period": 10,
 }
 _BETAS = {"beta_1": 0.9, "beta_2": 0.999}
 DEFAULTS = {
     "sgd": {"momentum": 0.0},
     "momentum": {"momentum": 0.9},
     "nesterov": {"momentum": 0.9, "nesterov": True},
+    "lars": {"momentum": 0.9, "trust_coefficient": 0.001, "weight_decay_mode": "l2"},
     "adagrad": {"initial_accumulator_value": 0.0, "epsilon": 1e-7},
     "rmsprop": {"rho": 0.9, "momentum": 0.0, "centered": False, "epsilon": 1e-7},
     "adadelta": {"rho": 0.95, "epsilon": 1e-6},
@@ -309,21 +323,45 @@ _DECAY_THEMSELVES = ("muon", "soap", "schedulefreeadamw", "prodigy")
 class Slots(dict):
     """One weight's slots. Its attribute `weight` is the weight, after any decoupled decay."""
 
+    snapshots = ()
+
 
 class Reference:
-    """`rate` is a number, or maps finished updates to the learning rate."""
+    """`rate` is a number, or maps finished updates to the learning rate.
+
+    `name` may start with modifiers, as in "lookahead+adam".
+    """
 
     def __init__(self, name, options, weights, rate):
+        *self.modifiers, name = name.split("+")
         self.algorithm = name
         self.rate = rate if callable(rate) else lambda _: rate
         o = self.options = types.SimpleNamespace(**_SHARED | DEFAULTS[name] | options)
         o.bias_correction = {True: "both", False: "none"}.get(o.bias_correction, o.bias_correction)
         o.rate_at, o.shared = self.rate, {}
+        o.moves_weights = self.modifiers or (o.use_ema and o.ema_overwrite_frequency)
         self.weights = [np.array(weight, "float64") for weight in weights]
         self.averages = copy.deepcopy(self.weights)
         self.slots = [Slots() for _ in weights]
         self.updates = 0
         self._batches = []
+
+    def assign(self, index, value):
+        """Something else replaces a weight, so whatever was measured from it starts again."""
+        self.weights[index], slots = np.array(value, "float64"), self.slots[index]
+        for name in ("fast_weight", "initial_weight", "slow_weight"):
+            slots.pop(name, None)
+        for name in ("x", "z"):
+            vars(slots).pop(name, None)
+        slots.snapshots = [self.weights[index]] * len(slots.snapshots)
+
+    def averaged(self):
+        if self.options.use_ema:
+            return self.averages
+        return [
+            np.mean(s.snapshots, 0) if s.snapshots else getattr(s, "x", w)
+            for s, w in zip(self.slots, self.weights, strict=True)
+        ]
 
     def apply(self, gradients):
         o = self.options
@@ -344,7 +382,8 @@ class Reference:
             if o.weight_decay_mode == "l2" and index in gradients:
                 gradients[index] = gradients[index] + (o.weight_decay or 0.0) * slots.weight
         if self.algorithm == "prodigy":
-            _prodigy_all(o, o.shared, self.slots, gradients, rate, self.updates)
+            centred = {i: self._centred(g, self.modifiers) for i, g in gradients.items()}
+            _prodigy_all(o, o.shared, self.slots, centred, rate, self.updates)
         for index, gradient in gradients.items():
             self._update(index, gradient, rate)
         if o.use_ema:
@@ -364,8 +403,32 @@ class Reference:
         limit = o.clipnorm or o.global_clipnorm
         return {i: g * limit / max(norms[i], limit) if limit else g for i, g in gradients.items()}
 
+    @staticmethod
+    def _centred(g, modifiers):
+        return g - g.mean(0) if "centralized" in modifiers and g.ndim == 2 else g
+
     def _update(self, index, gradient, rate):
+        o, s, t = self.options, self.slots[index], self.updates
+        slow = s.get("slow_weight", self.weights[index])
+        w, change = self._change(index, self._centred(gradient, self.modifiers), rate)
+        for depth, modifier in reversed(list(enumerate(self.modifiers))):
+            if modifier == "cautious":
+                mask = change * self._centred(gradient, self.modifiers[:depth]) < 0
+                change = change * mask / max(mask.mean(), 1e-3)
+            elif modifier == "lookahead":
+                if t % o.sync_period == 0:
+                    slow = slow + o.slow_step_size * (w + change - slow)
+                    change = slow - w
+                s["slow_weight"] = slow
+        self.weights[index] = w + change
+        since = t - o.start_averaging
+        if "swa" in self.modifiers and since > 0 and since % o.average_period == 0:
+            s.snapshots = [*s.snapshots, self.weights[index]]
+
+    def _change(self, index, gradient, rate):
+        """The weight after decoupled decay, and the change to add to that."""
         o, w = self.options, self.weights[index]
+        self.slots[index].decay = 0.0
         decay = o.weight_decay or 0.0
         if o.weight_decay_mode == "decoupled" and self.algorithm not in _DECAY_THEMSELVES:
             w = self.slots[index].weight = w * (1 - rate * decay)
@@ -374,4 +437,4 @@ class Reference:
             change = change - rate * decay * w
         if self.algorithm == "lamb" and np.any(w) and np.any(change):
             change = change * rate * np.sqrt(np.sum(w**2) / np.sum(change**2))
-        self.weights[index] = w + change
+        return w + self.slots[index].decay, change - self.slots[index].decay

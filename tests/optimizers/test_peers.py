@@ -46,6 +46,12 @@ OPTAX = [
     ("yogi", {"initial_accumulator_value": 1e-6}, "yogi", {}),
     ("lamb", {**EPSILON, "weight_decay": 0.1}, "lamb", {**EPS, "weight_decay": 0.1}),
     ("ademamix", {**EPSILON, "beta_3": 0.99}, "ademamix", {**EPS, "b3": 0.99, "alpha": 5.0}),
+    (
+        "lars",
+        {"weight_decay": 0.1, "trust_coefficient": 0.1},
+        "lars",
+        {"weight_decay": 0.1, "trust_coefficient": 0.1},
+    ),
     ("adadelta", {"rho": 0.9, **EPSILON}, "adadelta", EPS),
     ("lion", {"weight_decay": 0.1}, "lion", {"weight_decay": 0.1}),
     (
@@ -116,6 +122,12 @@ def test_follows_torch(name, options, peer_name, peer_options):
             {"initial_distance": 0.01, "bias_correction": True},
             "prodigyopt.Prodigy",
             {"d0": 0.01, "use_bias_correction": True},
+        ),
+        (
+            "prodigy",
+            {"initial_distance": 0.01, "bias_correction": True, "safeguard_warmup": True},
+            "prodigyopt.Prodigy",
+            {"d0": 0.01, "use_bias_correction": True, "safeguard_warmup": True},
         ),
     ],
 )

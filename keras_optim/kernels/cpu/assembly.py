@@ -121,7 +121,7 @@ class _Function(Arithmetic):
             case "input":
                 return self._input(node)
         operands = [
-            literal(each.detail, each.dtype, self._lanes_of(node))
+            literal(each.detail, each.dtype, 1 if node.op == "lift" else self._lanes_of(node))
             if each.op == "constant"
             else self._values[each]
             for each in node.operands

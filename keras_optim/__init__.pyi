@@ -8,6 +8,7 @@ from .core.optimizer import Optimizer as Optimizer
 from .interop.keras_source import from_keras as from_keras
 from .interop.keras_target import to_keras as to_keras
 from .interop.torch_source import from_torch as from_torch
+from .lbfgs.api import minimize as minimize
 from .modifiers import SWA as SWA
 from .modifiers import Cautious as Cautious
 from .modifiers import Centralized as Centralized

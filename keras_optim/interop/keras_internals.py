@@ -118,6 +118,16 @@ def batches_of(x: Any, **arguments: Any) -> Iterator[Any]:
     yield from get_data_adapter(x, **arguments).get_numpy_iterator()
 
 
+def batch_count(x: Any, **arguments: Any) -> int | None:
+    return get_data_adapter(x, **arguments).num_batches
+
+
+def loss_of(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> Any:
+    """As `test_step` computes it."""
+    predictions = model(x, training=False) if model._call_has_training_arg else model(x)
+    return model._compute_loss(x, y, predictions, sample_weight, training=False)
+
+
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     """The model and every layer within it."""
     return list(model._flatten_layers())

@@ -26,19 +26,22 @@ def _may_run_the_model(callback: keras.callbacks.Callback) -> bool:
 
 
 class FitFollower:
-    """`others` are the other callbacks, if these are all that runs between two batches."""
+    """`params` are the callback's. `others` are the other callbacks, if those are known."""
 
     def __init__(
         self,
         session: Session,
         model: keras.Model,
-        epoch_steps: int | None,
+        params: Mapping[str, Any],
         others: Sequence[keras.callbacks.Callback],
     ) -> None:
         self.session = session
         self.epoch = 0
         self._model = model
-        self._epoch_steps = epoch_steps
+        self._epoch_steps: int | None = params.get("steps")
+        #: `minimize` describes itself, and uses neither the model's optimizer nor its step.
+        self._is_minimizing = "minimizer" in params
+        session.describe(params.get("minimizer", {}))
         self._has_backup = any(isinstance(c, keras.callbacks.BackupAndRestore) for c in others)
         self._is_alone = bool(others) and not any(map(_may_run_the_model, others))
         self._losses: BatchLosses | None = None
@@ -50,6 +53,8 @@ class FitFollower:
 
     def begin_batch(self, batch: int) -> None:
         model, self._batch = self._model, batch
+        if self._is_minimizing:
+            return
         if self._losses is None:  # Not before now: a callback may have restored a checkpoint.
             recorder = self.session.recorder
             recorder.follow(structure.optimizers(model))

@@ -67,7 +67,7 @@ class MLflowLogger(keras.callbacks.Callback):
         callbacks, frame = watchdog.caller()
         session = self._open(frame, any(map(_is_mlflows, callbacks)))
         others = [each for each in callbacks if each is not self] if frame else []
-        self._fit = FitFollower(session, model, (self.params or {}).get("steps"), others)
+        self._fit = FitFollower(session, model, self.params or {}, others)
         session.at_close.callback(setattr, self, "_fit", None)
         # Later callbacks may yet log to the run, or put the best weights back.
         self._ends_itself = not callbacks

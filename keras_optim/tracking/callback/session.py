@@ -28,7 +28,7 @@ class Session:
         self._logged = set(params)
         self._writer = Writer(run.store, run.run_id)
         self._writer.series.peaks = run.peaks
-        self.recorder = Recorder(self._writer.series, self._describe)
+        self.recorder = Recorder(self._writer.series, self.describe)
         self.recorder.step = run.steps
         self.recorder.prefix = "by_batch/" if run.is_shared else ""
         self._writer.gather = self._settle
@@ -41,7 +41,7 @@ class Session:
                 self.at_close.enter_context(Activation(run.store, run.handle))
         self._watchdog = Watchdog(self, fit)
 
-    def _describe(self, params: dict[str, str]) -> None:
+    def describe(self, params: dict[str, str]) -> None:
         if new := {name: value for name, value in params.items() if name not in self._logged}:
             self._logged |= new.keys()
             self._writer.write(self.run.name_params(new))
@@ -65,7 +65,7 @@ class Session:
     def _note_offset(self) -> None:
         with self.recorder.lock:
             offset = self.recorder.step - self.recorder.batches
-            if offset != self.run.offset:
+            if offset != self.run.offset and self.recorder.followed:
                 self.run.offset = offset
                 self._writer.write(tags=self.run.tags())
 

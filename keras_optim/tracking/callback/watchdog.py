@@ -40,7 +40,8 @@ def caller() -> tuple[list[keras.callbacks.Callback], FrameType | None]:
     """The live list of the callbacks that are being called, and the `fit` that calls them."""
     for frame in _frames(sys._getframe()):
         if frame.f_code is keras.callbacks.CallbackList.on_train_begin.__code__:
-            fit = next((each for each in _frames(frame) if each.f_code.co_name == "fit"), None)
+            fits = (each for each in _frames(frame) if each.f_code.co_name in ("fit", "minimize"))
+            fit = next(fits, None)
             return frame.f_locals["self"].callbacks, fit
     return [], None
 

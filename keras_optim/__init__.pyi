@@ -38,6 +38,7 @@ from .optimizers import RMSprop as RMSprop
 from .optimizers import ScheduleFreeAdamW as ScheduleFreeAdamW
 from .optimizers import Yogi as Yogi
 from .rate_finder import find_learning_rate as find_learning_rate
+from .recovery.callback import Recover as Recover
 from .rules import ops as ops
 from .rules import options as options
 from .rules.rule import Slot as Slot

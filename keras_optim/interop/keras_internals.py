@@ -128,6 +128,16 @@ def loss_of(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> Any:
     return model._compute_loss(x, y, predictions, sample_weight, training=False)
 
 
+def has_keras_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__module__", "").startswith("keras.")
+
+
+def statistics(model: keras.Model) -> list[Variable]:
+    """What layers that train keep besides their weights, as batch normalisation does."""
+    layers = (layer for layer in all_layers(model) if layer.trainable)
+    return [x for layer in layers for x in layer._non_trainable_variables if "float" in x.dtype]
+
+
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     """The model and every layer within it."""
     return list(model._flatten_layers())

@@ -79,8 +79,8 @@ class Search:
             span = max(len(losses) // 10, 1)
             earlier = losses[max(len(losses) - 1 - span, 0)]
             return (
-                f"It reached `max_iterations={max_iterations}`. The loss went from {earlier:.4g} to "
-                f"{loss:.4g} in the last tenth of them. To go on, call `minimize` again."
+                f"It reached `max_iterations={max_iterations}`. The loss went from {earlier:.4g} "
+                f"to {loss:.4g} in the last tenth of them. To go on, call `minimize` again."
             )
         start = f"After {len(losses):,} iterations, at a loss of {loss:.4g},"
         if self._has_met_nan:
@@ -93,10 +93,11 @@ class Search:
                 f"{start} the gradient is exactly zero. If that loss is too high, the units may be "
                 "dead, so try other starting weights."
             )
+        dtype = self._objective.flat.dtype
         advice = (
             "This is a local minimum, or a kink such as ReLU's. For a lower loss, try other "
             "starting weights or a smooth activation."
-            if self._objective.flat.dtype == "float64"
+            if dtype == "float64"
             else "For a lower loss, try float64, or a smooth activation in place of ReLU."
         )
-        return f"{start} it converged: no step lowers the loss in {self._objective.flat.dtype}. {advice}"
+        return f"{start} it converged: no step lowers the loss in {dtype}. {advice}"

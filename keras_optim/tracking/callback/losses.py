@@ -9,7 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optim.tracking.callback import backends, structure
+from keras_optim.interop import keras_internals
+from keras_optim.state import owners
+from keras_optim.tracking.callback import backends
 from keras_optim.tracking.callback.backends import Values
 
 #: A batch that adds less than these shares to a float32 total keeps under three and two digits.
@@ -29,7 +31,7 @@ class BatchLosses:
         self._before: backends.Later | None = None
         self._latest: dict[int, list[float]] = {}
         self._may_set_aside = (
-            structure.has_keras_step(model)
+            keras_internals.has_keras_step(model)
             and type(model).compute_metrics.__module__.startswith("keras.")
             and not backends.sums_over_replicas(model)
         )
@@ -107,8 +109,8 @@ class BatchLosses:
     def _find_means(self, logs: Mapping[str, Any]) -> dict[str, keras.metrics.Mean | None]:
         """The names of the losses. One that a `train_step` reports as it is has no mean."""
         means = [each for each in _means_of(self._model) if float(each.count.numpy())]
-        if structure.has_keras_step(self._model):
-            own = [mean for _, mean in structure.attributes(self._model, keras.metrics.Mean)]
+        if keras_internals.has_keras_step(self._model):
+            own = [mean for _, mean in owners.attributes(self._model, keras.metrics.Mean)]
             return {m.name: m for m in reversed(means) if m in own and "loss" in m.name}
         found = {}
         for name, value in scalar_losses(logs).items():

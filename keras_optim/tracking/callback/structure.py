@@ -16,13 +16,9 @@ class Candidate(NamedTuple):
     is_certain: bool = True
 
 
-def has_keras_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__module__", "").startswith("keras.")
-
-
 def optimizers(model: keras.Model) -> list[Candidate]:
     compiled = getattr(model, "optimizer", None)
-    if has_keras_step(model):
+    if keras_internals.has_keras_step(model):
         return [Candidate(compiled, "")] if compiled else []
     own = [
         (name, each) for name, each in attributes(model, keras.Optimizer) if each is not compiled

@@ -1,0 +1,1 @@
+"""`Recover`: going back to a good copy of the model when training breaks."""

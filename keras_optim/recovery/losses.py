@@ -1,0 +1,65 @@
+"""Tells a loss that has blown up from one that is merely noisy."""
+
+import collections
+import math
+import statistics
+
+#: One batch has blown up at this many times the highest loss so far.
+_AT_ONCE = 100.0
+#: So have this many batches in a row, at this many times the loss that the fit began with.
+_IN_A_ROW, _LASTING = 5, 10.0
+
+
+def _raised(loss: float, factor: float, spread: float) -> float:
+    """`factor` times a loss, which may also be negative or 0."""
+    return loss + (factor - 1) * max(abs(loss), spread)
+
+
+class LossWatch:
+    """A GAN's losses rise for good in healthy training. For those, `may_rise` is True."""
+
+    def __init__(self, may_rise: bool) -> None:
+        self._may_rise = may_rise
+        self._first: list[float] = []
+        self._latest: collections.deque[float] = collections.deque(maxlen=_IN_A_ROW)
+        #: Of the losses before the good copy, and of those since.
+        self._trusted, self._since = [math.inf, -math.inf], [math.inf, -math.inf]
+
+    def trouble(self, loss: float) -> str | None:
+        """Takes the next batch's loss, and says what is wrong with it, if anything."""
+        if not math.isfinite(loss):
+            return f"the loss became {loss}"
+        if not self._first:
+            self._first, self._trusted = [loss], [loss, loss]
+        lowest, highest = self._trusted
+        if loss > _raised(highest, _AT_ONCE, highest - lowest) and (highest or lowest):
+            return f"the loss jumped to {loss:.3g}"
+        self._latest.append(loss)
+        self._since = [min(self._since[0], loss), max(self._since[1], loss)]
+        is_lasting = len(self._latest) == _IN_A_ROW and not self._may_rise
+        if is_lasting and min(self._latest) > self._limit(_LASTING):
+            return f"the loss rose to {loss:.3g}, from {self._first[0]:.3g} at the start"
+        return None
+
+    def _limit(self, factor: float) -> float:
+        start = statistics.fmean(self._first)
+        return _raised(start, factor, start - self._trusted[0]) if start else math.inf
+
+    @property
+    def has_risen(self) -> bool:
+        """Whether the latest losses that were no trouble lie well above those at the start."""
+        latest = list(self._latest)[-3:]
+        return bool(latest) and not self._may_rise and min(latest) > self._limit(3.0)
+
+    def trust(self) -> None:
+        """The losses so far belong to a good copy."""
+        if len(self._first) == 1:
+            self._first += self._latest
+        self._trusted = [
+            min(self._trusted[0], self._since[0]),
+            max(self._trusted[1], self._since[1]),
+        ]
+
+    def go_back(self) -> None:
+        self._latest.clear()
+        self._since = [math.inf, -math.inf]

@@ -242,6 +242,15 @@ def parser() -> argparse.ArgumentParser:
         reader.add_argument("--study", metavar="ID", help="default: the one that ran last")
         _add_store(reader)
 
+    diagnose = command("diagnose", "say what went wrong in a logged run, and draw it")
+    diagnose.add_argument(
+        "run_id", nargs="?", metavar="RUN", help="its ID or name (default: the latest)"
+    )
+    diagnose.add_argument(
+        "--output", type=Path, metavar="FILE", help="an .svg file (default: in results/)"
+    )
+    _add_store(diagnose)
+
     deliver = command("deliver", "send the points that MLflowLogger saved during an outage")
     deliver.add_argument("folder", type=Path)
     deliver.add_argument("--tracking-uri", metavar="URI", help="default: where they were bound")

@@ -15,7 +15,9 @@ from keras_optim.tracking.store import uri as uris
 def run(command: str, options: dict[str, Any], argv: list[str]) -> int:
     if command in ("ablate", "compare"):
         return _study(command, options, argv)
-    return {"report": _report, "ui": _ui, "deliver": _deliver}[command](options)
+    return {"report": _report, "ui": _ui, "diagnose": _diagnose, "deliver": _deliver}[command](
+        options
+    )
 
 
 def _without_credentials(argv: list[str], options: dict[str, Any]) -> list[str]:
@@ -103,6 +105,16 @@ def _ui(options: dict[str, Any]) -> int:
             return process.wait()
     except KeyboardInterrupt:
         return 0
+
+
+def _diagnose(options: dict[str, Any]) -> int:
+    from keras_optim.tracking import diagnose
+
+    path = options.pop("output", None)
+    diagnosis = diagnose(**options)
+    path = diagnosis.save_figure(path or Path("results", f"diagnosis-{diagnosis.run_id[:8]}.svg"))
+    print(f"Run {diagnosis.run_id}\n\n{diagnosis}\n\nFigure: {path}")
+    return 0
 
 
 def _deliver(options: dict[str, Any]) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 import keras
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -108,3 +109,16 @@ def test_a_stateless_loop_never_logs_the_untrained_model(store):
     assert logger.model_uri is None
     train(assign=True)
     assert_same_weights(mlflow.keras.load_model(logger.model_uri), model)
+
+
+@pytest.mark.backend("tensorflow")
+def test_a_text_model_takes_its_texts_in_any_container(store):
+    texts = np.array(["a fine film", "dull", "fine"], object)
+    words = keras.layers.TextVectorization(output_mode="count")
+    words.adapt(texts)
+    model = keras.Sequential([keras.Input((), dtype="string"), words, keras.layers.Dense(1)])
+    model.compile(keras_optim.Adam(), "mse")
+    model.fit(texts, np.ones(3), verbose=0, callbacks=[logger := MLflowLogger(log_model=True)])
+    served = mlflow.pyfunc.load_model(logger.model_uri)
+    for given in (pd.DataFrame({"text": texts}), pd.Series(texts), list(texts), texts.astype(str)):
+        assert_allclose(served.predict(given), model.predict(texts, verbose=0), rtol=1e-6)

@@ -47,7 +47,7 @@ class Followed:
         state = self.engine and self.engine.state
         self.serial = int(state.measured_updates.numpy()) if state else 0
         self.rest = 0 if candidate.is_certain else _LONGEST_REST - 1
-        self.updates = self.last_updates = 0
+        self.updates = self.last_updates = self.measured_step = 0
         self.snapshot: Snapshot = {}
         self._next_measured = 1
         self._rate = self._peak = 0.0
@@ -142,5 +142,6 @@ class Followed:
             self._series.add(name + self.suffix, value, step)
         if self.engine or (squares := self.inspector.squares(reading)) is None:
             return None
+        self.measured_step = step
         self.log.add_sample(squares, step, self.updates)
         return float(squares[0].sum())

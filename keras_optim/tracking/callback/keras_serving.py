@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 SETTINGS, CUSTOM_OBJECTS = "serving.json", "custom_objects.pkl"
@@ -22,9 +23,28 @@ class _Served:
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         if not isinstance(data, pd.DataFrame):
-            return self.model.predict(data, verbose=0)
-        result = self.model.predict(data.to_numpy(), verbose=0)
+            return self.model.predict(_as_keras_takes_it(data), verbose=0)
+        named = getattr(self.model, "input", None)
+        if isinstance(named, dict) and named.keys() <= set(data.columns):
+            inputs = {name: _as_keras_takes_it(data[name]) for name in named}
+        else:
+            inputs = _as_keras_takes_it(data.to_numpy())
+        result = self.model.predict(inputs, verbose=0)
         return pd.DataFrame(result, data.index) if getattr(result, "ndim", 3) <= 2 else result
+
+
+def _as_keras_takes_it(data: Any) -> Any:
+    """Keras takes texts only as a flat array of objects, and no column that holds arrays."""
+    is_texts = isinstance(data, list) and all(isinstance(each, str) for each in data)
+    if not (is_texts or isinstance(data, np.ndarray | pd.Series)):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind not in "OUS" or not array.size:
+        return array
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    return (
+        array.astype(object) if isinstance(array.flat[0], str | bytes) else np.array(array.tolist())
+    )
 
 
 def _load_pyfunc(path: str) -> _Served:

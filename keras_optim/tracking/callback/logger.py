@@ -99,6 +99,7 @@ class MLflowLogger(keras.callbacks.Callback):
         if self._fit:
             session = self._fit.session
             was_cut_short = session.was_terminated and self.model.stop_training
+            session.recorder.check_weights()
             if self.log_model and not was_cut_short:
                 self.model_uri = session.log_model(self.model)
             session.close("KILLED" if was_cut_short else "FINISHED")

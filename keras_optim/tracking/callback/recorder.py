@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Variable
 from keras_optim.interop import keras_internals
@@ -99,6 +101,11 @@ class Recorder:
     @property
     def has_updated(self) -> bool:
         return any(each.updates for each in self.followed)
+
+    def layer_names(self) -> list[str]:
+        """As they stand in the metrics' names, after the first slash."""
+        active = (each for each in self.followed if each.updates)
+        return [name + each.suffix for each in active for name in each.log.layers.names]
 
     def prepare(self, values: Values, weights: Callable[[], list[Variable]], batches: int) -> None:
         """Call this before a step of up to `batches` batches."""
@@ -214,6 +221,16 @@ class Recorder:
             for each in self.followed:
                 if each.updates:
                     each.log.finish()
+
+    def check_weights(self) -> None:
+        """Keras' optimizers are only sampled, so a NaN in their last updates would go unseen."""
+        self.settle()
+        for each in self.followed:
+            if each.updates and not each.engine and each.measured_step < self.step:
+                flags = [keras.ops.all(keras.ops.isfinite(x)) for x in each.inspector.weights]
+                if not all(flags):
+                    self._series.add("update_norm", math.nan, self.step)
+                    return
 
     def end_epoch(self, logs: Mapping[str, Any]) -> None:
         self._read_histories()

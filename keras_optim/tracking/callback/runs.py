@@ -22,6 +22,8 @@ class Run:
     is_own: bool
     steps: int = 0
     fits: int = 0
+    #: The step before each later fit that did not resume an earlier one, each with a comma.
+    fit_starts: str = ""
     #: The run's step less the optimizer's count, unless the last fit finished.
     offset: int | None = None
     #: Whether MLflow's own callback writes to it too.
@@ -48,6 +50,7 @@ class Run:
     def tags(self) -> dict[str, object]:
         offset = _NO_OFFSET if self.offset is None else self.offset
         tags = {"steps": self.steps, "fits": self.fits, "step_offset": offset}
+        tags |= {"fit_starts": self.fit_starts} if self.fit_starts else {}
         tags |= {"beside_autolog": True} if self.is_shared else {}
         return {_TAG + name: value for name, value in tags.items()}
 
@@ -57,7 +60,7 @@ class Run:
             data = self.store.client.get_run(self.run_id).data
         self.steps, self.fits = (int(data.tags.get(_TAG + name, 0)) for name in ("steps", "fits"))
         self.is_shared = _TAG + "beside_autolog" in data.tags
-        self.params = dict(data.params)
+        self.params, self.fit_starts = dict(data.params), data.tags.get(_TAG + "fit_starts", "")
         self.peaks = {k: v for k, v in data.metrics.items() if k == "update_norm_peak"}
         self.last_steps = {metric.key: metric.step for metric in data.to_proto().metrics}
         if (offset := data.tags.get(_TAG + "step_offset", _NO_OFFSET)) != _NO_OFFSET:

@@ -10,6 +10,7 @@ import mlflow
 
 from keras_optim.tracking.callback import description, packaging
 from keras_optim.tracking.callback.activation import Activation
+from keras_optim.tracking.callback.checkup import Checkup
 from keras_optim.tracking.callback.recorder import Recorder
 from keras_optim.tracking.callback.runs import Run
 from keras_optim.tracking.callback.watchdog import Watchdog
@@ -32,6 +33,8 @@ class Session:
         self.recorder.step = run.steps
         self.recorder.prefix = "by_batch/" if run.is_shared else ""
         self._writer.gather = self._settle
+        self._checkup = Checkup(run)
+        self._writer.observe = self._checkup.take
         self.at_close.callback(self.recorder.release)
         run.fits += 1
         self._writer.write(run.name_params(params), description.environment() | run.tags())
@@ -56,6 +59,8 @@ class Session:
         if is_resumed and (run.offset is not None or not run.steps):
             recorder.step = max(recorder.batches + (run.offset or 0), 0)
             self._writer.series.stored = dict(run.last_steps)
+        elif run.steps:
+            run.fit_starts += f"{run.steps},"
         self._note_offset()
 
     def end_epoch(self, logs: Mapping[str, Any]) -> None:
@@ -77,12 +82,16 @@ class Session:
         with Activation(self.run.store, self.run.handle):
             return packaging.log(model, self.run.store)
 
-    def _write_the_end(self, status: str | None) -> None:
+    def _write_the_end(self, status: str | None, diagnoses: bool = False) -> None:
         with contextlib.suppress(Exception):  # A step that failed may have used up the state.
             self.recorder.finish()
         self._writer.series.close_levels()
         self.run.steps = max(self.run.steps, self.recorder.step)
-        self._writer.write(tags=self.run.tags(), status=status)
+        tags = self.run.tags()
+        if diagnoses:
+            self._writer.write()
+            tags |= self._checkup.conclude(self.recorder.layer_names())
+        self._writer.write(tags=tags, status=status)
 
     def before_termination(self, is_fatal: bool) -> bool:
         """Store all that there is, or return False if the signal came in the midst of a point."""
@@ -105,10 +114,12 @@ class Session:
         if status == "FINISHED":
             self.run.offset = None
         try:
-            self._write_the_end(status if self.run.is_own else None)
+            self._write_the_end(status if self.run.is_own else None, diagnoses=True)
             self.is_over = True
             self.run.last_steps |= self._writer.series.drained
             is_up = self._writer.close(TERMINATION_SECONDS if self.was_terminated else None)
+            if is_up and not self.was_terminated:
+                self._checkup.upload()
             if self.run.is_own:
                 mlflow_internals.stop_system_metrics(self.run.run_id, wait=is_up)
         finally:

@@ -25,6 +25,15 @@ from keras_optim.tracking.store.uri import TrackingError
 DEFAULT_EXPERIMENT = "keras-optim"
 #: Four tries in three seconds outlast a burst of refusals, and still fail fast.
 _FIRST_CONTACT = {"timeout": 3, "max_retries": 3, "backoff_factor": 0.5, "backoff_jitter": 0}
+#: These metrics exist both for the whole model and, below that name, for its parts.
+_NESTED = (
+    "gradient_norm/",
+    "update_norm/",
+    "update_ratio/",
+    "learning_rate/",
+    "by_batch/learning_rate/",
+)
+_PROBE = "keras_optim.probe"
 
 
 class RejectedError(TrackingError):
@@ -44,10 +53,11 @@ class Store:
         #: The URI without credentials.
         self.address = uris.redact(self.uri)
         self.database = uris.database_path(self.uri)
+        self._has_files: bool | None = None
         self.limits = Limits.of(self.uri)
         self.workspace = mlflow_internals.workspace()
         if not create and (path := uris.local_path(self.uri)) and not path.exists():
-            raise TrackingError(f"There is no store at {path}. Run a study first.")
+            raise TrackingError(f"There is no store at {path}. Log a fit or run a study first.")
         with self.guarded():
             if is_default and self.database:
                 local.share_default(self.database, create)
@@ -180,8 +190,38 @@ class Store:
                 raise
             self._send(dataclasses.replace(batch, points=numbers), retry)
 
+    def _keeps_files(self, run_id: str) -> bool:
+        """Whether each metric is a file, so that there can't be both `a` and `a/b`."""
+        if not uris.is_http(self.uri):
+            return self.uri.startswith("file:")
+        if self._has_files is None:
+            # A server doesn't say, but its tags have the same limit.
+            credentials, body = self._backend.get_host_creds(), {"run_id": run_id}
+
+            def post(endpoint: str, **more: str) -> None:
+                options = {"json": body | more, "max_retries": 0, "timeout": 30}
+                transport.request(credentials, "POST", f"mlflow/runs/{endpoint}", **options)
+
+            post("set-tag", key=_PROBE, value="")
+            try:
+                post("set-tag", key=f"{_PROBE}/below", value="")
+                post("delete-tag", key=f"{_PROBE}/below")
+                has_files = False
+            except MlflowException:
+                has_files = True
+            post("delete-tag", key=_PROBE)  # This raises if the server has gone meanwhile.
+            self._has_files = has_files
+        return self._has_files
+
     def _send(self, batch: Batch, retry: bool) -> None:
         with self.guarded():
+            nested = {x.key for x in batch.points if x.key.startswith(_NESTED)}
+            if nested and self._keeps_files(batch.run_id):
+                points = [
+                    x._replace(key=x.key.replace("/", ".")) if x.key in nested else x
+                    for x in batch.points
+                ]
+                batch = dataclasses.replace(batch, points=points)
             if uris.is_http(self.uri):
                 transport.to_server(self._backend.get_host_creds(), batch, retry)
             elif self.database:

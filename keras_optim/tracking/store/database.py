@@ -18,7 +18,9 @@ def check(uri: str, create: bool) -> None:
     address, revision = uris.redact(uri), _revision_in_time(uri)
     if revision is None:
         if not create:
-            raise uris.TrackingError(f"There is no MLflow store at {address}. Run a study first.")
+            raise uris.TrackingError(
+                f"There is no MLflow store at {address}. Log a fit or run a study first."
+            )
         return
     current, *earlier = mlflow_internals.schema_revisions()
     if revision in earlier:

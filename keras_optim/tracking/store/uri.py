@@ -5,6 +5,8 @@ import urllib.parse
 from pathlib import Path
 
 DEFAULT_DATABASE = Path("mlruns/mlflow.db")
+#: A server's address without its scheme, or a mistyped scheme. MLflow would make a folder of it.
+_LIKE_AN_ADDRESS = re.compile(r"$|[^/\\]{2,}:|localhost(/|$)|[\w-]+(\.[\w-]+)+(/|$)|https?/")
 
 
 class TrackingError(RuntimeError):
@@ -18,12 +20,14 @@ def resolve(uri: str | Path) -> str:
     uri = str(uri).strip()
     if uri.startswith("sqlite:///"):
         url = sqlalchemy.make_url(uri)
-    elif re.match(r"[\w+.-]+://|file:|databricks", uri) and not uri.startswith("sqlite:"):
+    elif re.match(r"[\w+.-]+://|file:|arn:|databricks|uc:", uri) and not uri.startswith("sqlite:"):
         return uri.rstrip("/") if is_http(uri) else uri
     elif Path(uri).suffix in (".db", ".sqlite", ".sqlite3") and not uri.startswith("sqlite:"):
         url = sqlalchemy.URL.create("sqlite", database=uri)
     elif (Path(uri).expanduser() / DEFAULT_DATABASE.name).is_file():
         url = sqlalchemy.URL.create("sqlite", database=f"{uri}/{DEFAULT_DATABASE.name}")
+    elif Path(uri).expanduser().is_dir() or not _LIKE_AN_ADDRESS.match(uri):
+        return Path(uri).expanduser().resolve().as_uri()  # MLflow's store of plain files.
     else:
         raise TrackingError(
             f"'{redact(uri)}' is not a tracking URI. Write http://HOST:PORT for a server, or "

@@ -14,7 +14,7 @@ from pathlib import Path
 from keras_optim.tracking.store import spool
 from keras_optim.tracking.store.batch import Batch, cut
 from keras_optim.tracking.store.client import RejectedError, Store
-from keras_optim.tracking.store.series import Series
+from keras_optim.tracking.store.series import Point, Series
 from keras_optim.tracking.store.uri import TrackingError
 
 #: Points are sent this often, and saved if that takes longer than the grace. Together these bound
@@ -47,6 +47,8 @@ class Writer:
         self.run_id = run_id
         self.series = Series()
         self.gather: Callable[[], None] = lambda: None
+        #: Is shown each point once, as it is queued.
+        self.observe: Callable[[list[Point]], None] = lambda points: None
         self.folder = spool.new_folder(run_id)
         self._queue: collections.deque[_Waiting] = collections.deque()
         self._refused: list[_Waiting] = []
@@ -68,7 +70,7 @@ class Writer:
     ) -> None:
         """Queue these, with the points so far."""
         with self._changed:
-            points = self.series.drain()
+            self.observe(points := self.series.drain())
             for batch in cut(self.store.limits, self.run_id, points, params, tags, status):
                 if not self._join_last(batch):
                     self._queue.append(_Waiting(next(self._paths), batch))

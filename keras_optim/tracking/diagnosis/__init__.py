@@ -1,0 +1,1 @@
+"""Says what went wrong in a run, from its logged curves alone."""

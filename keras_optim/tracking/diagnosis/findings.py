@@ -1,0 +1,228 @@
+"""The faults that a diagnosis looks for. `experiments/diagnosis.py` measures how well."""
+
+import dataclasses
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from keras_optim.tracking.diagnosis.curves import Curve, Curves
+
+#: Fewer steps say nothing about a trend.
+_FEWEST_STEPS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    #: "non-finite", "spike", "vanishing", "diverging" or "stalled".
+    kind: str
+    step: int
+    #: As in the run's metrics, or None if no one layer stands out.
+    layer: str | None
+    #: The evidence, and what to try.
+    text: str
+
+
+def find(curves: Curves) -> list[Finding]:
+    """For one fit, in the order of their steps."""
+    diverging = _diverging(curves)
+    found = [diverging, _non_finite(curves, has_diverged=diverging is not None)]
+    # The spikes and dead layers of a run that has diverged are only its symptoms.
+    before = curves.between(-math.inf, diverging.step) if diverging else curves
+    found += _spikes(before)
+    if not diverging:
+        found.append(_vanishing(curves) or _stalled(curves))
+    return sorted(filter(None, found), key=lambda each: each.step)
+
+
+def _non_finite(curves: Curves, has_diverged: bool) -> Finding | None:
+    watched = {f"`{name}`" if name != "loss" else "loss": x for name, x in curves.losses.items()}
+    watched |= {"gradient": curves.gradient_norm, "update": curves.update_norm}
+    bad = {name: x.steps[~np.isfinite(x.values)] for name, x in watched.items()}
+    if not (firsts := {name: int(steps[0]) for name, steps in bad.items() if len(steps)}):
+        return None
+    what = min(firsts, key=firsts.__getitem__)
+    step, layer = firsts[what], None
+    text = f"The {what} became NaN or infinite at step {step:,}"
+    if has_diverged:
+        text += ", after the loss had risen. That points to the rate, not the batch."
+    elif what == "gradient":
+        # Gradients flow backwards, so the cause lies in or after the last layer that they spoil.
+        spoiled = [k for k, x in curves.gradients.items() if not math.isfinite(x.at(step) or 0)]
+        layer = spoiled[-1] if spoiled else None
+        text += (
+            f", while the loss was finite. Look {f'in or after `{layer}` ' if layer else ''}for a "
+            "root, a logarithm, a norm or a division that met 0."
+        )
+    elif step == watched[what].steps[0]:
+        text += ", the first. Look for a NaN in the data, and at the loss and the starting weights."
+    else:
+        text += (
+            ", with no rise before it. That points to the batch, not the rate. Look for a NaN or "
+            "an extreme value in the data."
+        )
+    if np.isfinite(watched[what].values[-1]):
+        text += f" It happened {_times(len(bad[what]))}, and training went on."
+    elif not (has_diverged or curves.skipped_updates):
+        text += " `skip_nonfinite=True` or `Recover()` trains past such a step."
+    return Finding("non-finite", step, layer, text)
+
+
+def _spikes(curves: Curves) -> list[Finding]:
+    """Late in training most batches are easy, so a spike must also dwarf the early gradients."""
+    what, curve = (
+        ("gradient", curves.gradient_norm) if curves.gradient_norm else ("loss", curves.loss)
+    )
+    steps, values = curve.finite()
+    if len(values) < 10:
+        return []
+    usual = max(np.quantile(abs(values), 0.9), np.median(abs(values[:10])))
+    found: list[tuple[float, int]] = []
+    for index in np.flatnonzero(values > 10 * usual)[:1000]:
+        earlier = abs(values[max(index - 50, 0) : index])
+        if len(earlier) >= 5 and values[index] > max(
+            20 * np.median(earlier), 4 * earlier[-5:].max()
+        ):
+            found.append((values[index] / (np.median(earlier) or usual or 1), int(steps[index])))
+    findings = []
+    for rank, (factor, step) in enumerate(sorted(found, reverse=True)[:3]):
+        squares = {name: (x.at(step) or 0) ** 2 for name, x in curves.gradients.items()}
+        layer = max(squares, key=squares.__getitem__) if any(squares.values()) else None
+        share = "mostly" if layer and squares[layer] > sum(squares.values()) / 2 else "largest"
+        where = f", {share} in `{layer}`" if layer else ""
+        text = f"At step {step:,} the {what} was {_round(factor)} times its recent level{where}."
+        if curves.update_norm.at(step) == 0 and curves.skipped_updates:
+            text += " The update was skipped. Look at that batch."
+        elif not rank:
+            text += " Look at that batch. `global_clipnorm` or `skip_spikes=10` limits the harm."
+        if not rank and len(found) > 3:
+            text += f" It is the largest of {len(found):,} spikes."
+        findings.append(Finding("spike", step, layer, text))
+    return findings
+
+
+def _smoothed(loss: Curve) -> Curve:
+    """A running median, which ignores single batches. Each value stands at its window's end."""
+    width = min(max(len(loss.values) // 20, 5), 51, len(loss.values))
+    stride = max(len(loss.values) // 2000, 1)
+    windows = sliding_window_view(loss.values, width)[::stride]
+    return Curve(loss.steps[width - 1 :: stride], np.median(windows, 1))
+
+
+def _diverging(curves: Curves) -> Finding | None:
+    loss = curves.loss.finite()
+    if len(loss.values) < 2:
+        return None
+    start, has_overflowed = loss.values[0], not np.isfinite(curves.loss.values[-1])
+    smooth = _smoothed(loss)
+    best, end = min(start, smooth.values.min()), smooth.values[-1]
+    scale = max(abs(start), start - best)
+    # Whether it shot up for several steps, and whether it has ended with nothing gained.
+    three = sliding_window_view(loss.values, min(3, len(loss.values) - 1)).min(1)
+    has_blown_up = three.max() > start + 2 * scale
+    if has_overflowed:
+        is_diverging = loss.values[-1] > start + 10 * scale and (
+            len(loss.values) < 6 or three[-1] > best + 2 * scale
+        )
+    elif len(loss.values) < _FEWEST_STEPS:
+        is_diverging = end > start + 100 * scale
+    else:
+        high = max(start, np.median(loss.values[:5]))
+        has_lost_all = (
+            end > start - 0.25 * scale
+            and best < start - 0.5 * scale
+            and smooth.values[0] > 2 * best
+        )
+        is_diverging = (
+            end > high + scale or (has_blown_up and end > start - 0.25 * scale) or has_lost_all
+        )
+    if not (is_diverging and scale):
+        return None
+    peak = int(loss.values.argmax())
+    calm = np.flatnonzero(
+        loss.values[: peak + 1] <= max(best + 0.5 * scale, loss.values[: peak + 1].min())
+    )
+    step = int(loss.steps[min(calm[-1] + 1, peak)])
+    ending = "" if has_overflowed else f", and ended at {end:.3g}"
+    text = (
+        f"From step {step:,} the loss rose from {loss.values[calm[-1]]:.3g} to "
+        f"{loss.values[peak]:.3g}{ending}. The rate is too high: try a tenth of it, a warm-up, or "
+        "`global_clipnorm=1`."
+    )
+    return Finding("diverging", step, None, text)
+
+
+def _typical(curve: Curve) -> float:
+    """Its median in the later two thirds of the steps."""
+    steps, values = curve.finite()
+    return (
+        float(np.median(values[steps >= steps[-1] - (steps[-1] - steps[0]) * 2 / 3]))
+        if len(steps)
+        else math.nan
+    )
+
+
+def _vanishing(curves: Curves) -> Finding | None:
+    if len(curves.gradients) < 2 or len(curves.gradient_norm.steps) < _FEWEST_STEPS:
+        return None
+    sizes = {name: _typical(curve) for name, curve in curves.gradients.items()}
+    largest = max(sizes, key=lambda name: np.nan_to_num(sizes[name]))
+    moves = {name: _typical(curves.ratios.get(name, Curve())) for name in sizes}
+    starved = [
+        name
+        for name, size in sizes.items()
+        if size < sizes[largest] * (1e-6 if moves[name] > 1e-5 else 1e-4)
+    ]
+    if not starved or _has_learnt(curves.loss) > 0.9:
+        return None
+    layer = starved[0]
+    if sizes[layer]:
+        text = f"`{layer}` gets {sizes[layer] / sizes[largest]:.0e} of the gradient of `{largest}`"
+        advice = "Try residual connections, normalisation, or ReLU in place of a sigmoid."
+    else:
+        text = f"`{layer}` gets no gradient at all"
+        advice = "Look for dead ReLUs, which a lower rate avoids, or for a cut in the graph."
+    text += "." if moves[layer] > 1e-5 else ", and its weights have hardly moved."
+    if len(starved) > 1:
+        text += f" So it is for {len(starved) - 1} more of the {len(sizes)} layers."
+    return Finding("vanishing", int(curves.gradients[layer].steps[0]), layer, f"{text} {advice}")
+
+
+def _has_learnt(loss: Curve) -> float:
+    """The share by which the loss has fallen, less what noise could explain."""
+    values = loss.finite().values
+    if len(values) < _FEWEST_STEPS:
+        return 0.0
+    early, late = values[: max(len(values) // 20, 5)], values[len(values) // 2 :]
+    noise = 3 * late.std() / math.sqrt(len(early))
+    return float((early.mean() - late.mean() - noise) / (abs(early.mean()) or 1))
+
+
+def _stalled(curves: Curves) -> Finding | None:
+    loss = curves.loss.finite()
+    if len(loss.values) < max(_FEWEST_STEPS, len(curves.loss.values) / 2) or not curves.ratios:
+        return None
+    moves = [each for each in map(_typical, curves.ratios.values()) if not math.isnan(each)]
+    # How far the weights could have come if all updates had gone one way.
+    reach = max(moves, default=math.inf) * (loss.steps[-1] - loss.steps[0])
+    if not (max(moves, default=1) < 1e-5 and reach < 3e-3) or _has_learnt(loss) > 0.02:
+        return None
+    text = (
+        f"Nothing moves: the loss stays near {np.median(loss.values):.3g}, and no layer changes by "
+        f"more than {max(moves):.0e} of its size in an update. "
+    )
+    is_flat = curves.gradient_norm and _typical(curves.gradient_norm) == 0
+    text += (
+        "The gradient is 0, so look at the loss."
+        if is_flat
+        else "Raise the rate, and check its schedule."
+    )
+    return Finding("stalled", int(loss.steps[0]), None, text)
+
+
+def _round(factor: float) -> str:
+    return f"{float(f'{factor:.2g}'):,.0f}" if factor < 1e7 else f"{factor:.0e}"
+
+
+def _times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count:,} times")

@@ -133,7 +133,7 @@ class Engine:
     def _count_watchers(self, change: int) -> None:
         self._watchers += change
         if self.stepper:
-            self.stepper.measures = self._watchers > 0
+            self.stepper.set_measures(self._watchers > 0)
 
     # Options
 

@@ -1,6 +1,5 @@
 """Saves an optimizer's state, and carries out what `decision` says about loading it."""
 
-import contextlib
 import json
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from keras_optim.backends.base import Variable
 from keras_optim.core import decision
 from keras_optim.core.engine import Engine
 from keras_optim.core.grouping import Grouping
-from keras_optim.state import checkpoint, owners
+from keras_optim.state import checkpoint
 from keras_optim.state.checkpoint import Checkpoint, CheckpointError
 from keras_optim.state.schedule import Scheduled
 from keras_optim.state.settings import Membership
@@ -97,7 +96,6 @@ class Loader:
         """`unbuild` drops the optimizer's variables, and returns what builds it again."""
         engine, keys = self._engine, set(store.keys())
         path = getattr(store, "_h5_entry_path", None) or ""
-        self._undo_wrappers_load()
         if "header" not in keys:
             # Keras saves a step count and a rate even for an optimizer that was never built.
             if not keys <= {"0", "1"} or (keys and np.asarray(store["0"]).any()):
@@ -135,8 +133,6 @@ class Loader:
             set_counter(engine.counter, saved.header["batches"])
         if build_again:
             build_again()
-        if saved.version < checkpoint.FORMAT_VERSION and engine.is_wrapped:
-            self._load_wrapper(store, path)
 
     def pair_waiting(
         self, weights: list[tuple[Variable, WeightSpec, Membership]]
@@ -201,8 +197,7 @@ class Loader:
             f"the saved state does not fit it: {reason}. {advice}."
         )
         engine = self._engine
-        # A wrapper, or an earlier file, may have written to the variables.
-        was_written = engine.is_wrapped or bool(as_array(engine.counter))
+        was_written = bool(as_array(engine.counter))  # By an earlier file.
         if accepted := self.waiting:
             taken = accepted.resumption.values
             now = decision.numbers_of(self.describe(), taken)
@@ -213,31 +208,6 @@ class Loader:
         if engine.state and was_written:
             engine.state.restart()
         set_counter(engine.counter, 0)
-
-    # Keras' wrappers load all variables, ours included, by position and before we are asked.
-
-    def _undo_wrappers_load(self) -> None:
-        engine = self._engine
-        if engine.is_wrapped and engine.state and not engine.state.holds_settings():
-            self._set_values({"learning_rate": engine.settings.typed_rate})
-
-    def _load_wrapper(self, store: Any, path: str) -> None:
-        """A wrapper has skipped its own variables, since earlier formats had fewer of ours."""
-        model, parts = owners.model_compiled_with(self._engine.counter), path.split("/")
-        if model is None or "optimizer" not in parts[:-1] or not model.optimizer.built:
-            return
-        group = store.get("/".join(parts[: parts.index("optimizer") + 1]))
-        wrappers = [model.optimizer]
-        wrappers += [
-            x
-            for x in [getattr(model.optimizer, "inner_optimizer", None)]
-            if hasattr(x, "optimizers")
-        ]
-        with contextlib.suppress(KeyError):
-            for index, variable in enumerate(
-                v for each in wrappers for v in vars(each)["_variables"]
-            ):
-                variable.assign(group[str(index)])
 
 
 def _are_weights_loaded(path: str) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from keras_optim import checks
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable, path_of
-from keras_optim.core import arguments, spelling, training_hook
+from keras_optim.core import arguments, keras_hooks, spelling
 from keras_optim.core.engine import Engine
 from keras_optim.core.grouping import Grouping
 from keras_optim.core.loader import Loader
@@ -530,4 +530,4 @@ def _check_trainable(weight: Variable) -> None:
         )
 
 
-training_hook.install(Optimizer)
+keras_hooks.install(Optimizer)

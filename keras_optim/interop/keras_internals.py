@@ -13,7 +13,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from keras.src.trainers.data_adapters import get_data_adapter
 
 from keras_optim.backends.base import Variable
-from keras_optim.core.training_hook import is_multi, optimizers_of, unwrap  # noqa: F401
+from keras_optim.core.keras_hooks import is_multi, optimizers_of, unwrap  # noqa: F401
 
 _ADAM = {"first_moment": "_momentums", "second_moment": "_velocities"}
 

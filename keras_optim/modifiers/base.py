@@ -8,8 +8,8 @@ import keras
 
 from keras_optim.backends.base import Variable
 from keras_optim.core import arguments
+from keras_optim.core.keras_hooks import unwrap
 from keras_optim.core.optimizer import Optimizer
-from keras_optim.core.training_hook import unwrap
 from keras_optim.interop import adoption
 from keras_optim.interop.keras_source import from_keras
 from keras_optim.rules import options

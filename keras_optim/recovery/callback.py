@@ -149,7 +149,8 @@ class Recover(keras.callbacks.Callback):
         what = f"At batch {step:,} {trouble}."
         if not self._copier.restore(copy):
             self._stop(
-                f"{what} The first batch built the model, so there is no earlier copy. Build it before `fit`."
+                f"{what} The first batch built the model, so there is no earlier copy. "
+                "Build it before `fit`."
             )
             return
         self._watch.go_back()

@@ -18,7 +18,7 @@ TYPED_RATE = "typed_rate"
 #: Live options that have one value for all weights.
 UNGROUPED = ("global_clipnorm", "loss_scale_factor", "skip_spikes")
 _OWN_ROWS = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
-#: The same for every algorithm, since Keras' wrappers copy a file's variables by position.
+#: The least number of rows. `tf.train.Checkpoint` and `set_weights` rely on the shape.
 _ROWS = 24
 #: In the place of a scheduled option's number stands a multiple of this, which names the schedule.
 _SCHEDULE_MARK = -(2.0**100)

@@ -206,9 +206,6 @@ class OptimizerState:
         backend.assign(self.hyperparameters, numbers.astype(self.dtype))
         self.fallback = self._fallback(numbers)
 
-    def holds_settings(self) -> bool:
-        return np.array_equal(as_array(self.hyperparameters), self._encoded().astype(self.dtype))
-
     def read_settings(self) -> None:
         """Bring the options up to date with a variable that was written from outside."""
         if not backend.is_readable(self.hyperparameters):

@@ -58,8 +58,8 @@ class HistoryWriter:
         self._state = state
         self._layout = layout
         self._clipping = next(filter(tracer.options.get, CLIPPING), None)
-        scalars = tracer.reported_scalars()
-        graph = Graph({name: as_node(scalars[name]) + 0 for name in _reported(tracer)})
+        scalars, self._names = tracer.reported_scalars(), _reported(tracer)
+        graph = Graph({name: as_node(scalars[name]) + 0 for name in self._names})
         self._scalars = Lowered(graph, layout, [1], [0])
         self._padding = np.zeros(_FIRST_OUTCOME - 1 - len(graph.outputs), state.dtype)
         self._columns = [
@@ -83,9 +83,9 @@ class HistoryWriter:
         padding = host.constant(self._padding, state.dtype)
         if lowered.whole.shared:
             on_device = backend.evaluate(lowered, lowered.whole, {}, table)
-            return [serial, *(each[None] for [each] in on_device.values()), padding]
-        scalars = backend.evaluate_settings(lowered, table).values()
-        return [host.concatenate([serial, *scalars, padding])]
+            return [serial, *(on_device[name][0][None] for name in self._names), padding]
+        scalars = backend.evaluate_settings(lowered, table)
+        return [host.concatenate([serial, *(scalars[name] for name in self._names), padding])]
 
     def write(
         self, start: list[Tensor], results: Sequence[Mapping[str, Tensor]], table: Table

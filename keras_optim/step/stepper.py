@@ -36,7 +36,6 @@ class Stepper:
     ) -> None:
         self.tracer = tracer
         self.state = state
-        self.measures = measures
         #: For whatever others derive from this stepper.
         self.cache: dict[Any, Any] = {}
         self.tables = TableBuilder(state, rate)
@@ -54,8 +53,12 @@ class Stepper:
         self._rewind = cycle * max(1, 2**16 // cycle)
         columns = range(1 + len(state.parameters))
         self._carry = Lowered(tracer.carry(), self.tables.layout, [1] * len(columns), columns)
+        self.set_measures(measures)
+
+    def set_measures(self, measures: bool) -> None:
+        self.measures = measures
         # Planned now, so that a compiler finds it done.
-        self._plan(self.everything, tuple(parameter.spec.dtype for parameter in state.parameters))
+        self.plan = self._plan(self.everything, tuple(x.spec.dtype for x in self.state.parameters))
 
     def select(self, parameters: list[Parameter]) -> Selection:
         columns = tuple(parameter.column for parameter in parameters)

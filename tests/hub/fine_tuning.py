@@ -59,6 +59,11 @@ def test_fine_tune_save_load_and_go_on(has_lora):
     (loaded := classifier(has_lora)).load_weights("task.keras")
     assert fit(loaded)[0] < first[0]
     assert int(loaded.optimizer.iterations) == 5
+    fit(loaded)
+    # Keras merges the adapters into the kernels on saving, and loads both factors as zeros.
+    factors = [each for each in loaded.trainable_weights if each.name == "lora_kernel_b"]
+    assert bool(factors) == has_lora
+    assert all(each.numpy().any() for each in factors)
 
 
 def test_the_fine_tuning_experiment_at_its_quick_size(monkeypatch):

@@ -479,3 +479,61 @@ def test_a_model_with_keras_optimizer_takes_the_weights_of_our_file(has_trained)
     with pytest.warns(UserWarning, match="Skipping variable loading"):
         model.load_weights("model.weights.h5")
     assert_same_weights(model, saved)
+
+
+@pytest.mark.filterwarnings("error:.*(afresh|Skipping)")
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("format-2-*.keras")), ids=lambda path: path.stem
+)
+def test_checkpoints_of_format_2_resume_on_any_backend(path):
+    """Beside each file are the weights that its run had after one more epoch."""
+    expected, model = (
+        json.loads(path.with_suffix(".json").read_text()),
+        keras.saving.load_model(path),
+    )
+    model.jit_compile = BACKEND == "jax"
+    for variable, slots in zip(model.weights, expected.get("slots") or (), strict=False):
+        for name, values in slots.items():
+            assert_array_equal(array(model.optimizer.slots(variable)[name]), values)
+    fit(model, callbacks=[keras_optim.AveragedWeights()] if "ema" in path.stem else [])
+    # Compact state rounds at random, and SOAP's bases amplify each backend's own rounding.
+    tolerance = {"int8": 2e-2, "bfloat16": 1e-2, "soap": 1e-2}.get(
+        path.stem.removeprefix("format-2-"), 1e-5
+    )
+    for variable, values in zip(model.weights, expected["weights"], strict=True):
+        assert_allclose(array(variable), values, rtol=1e-5, atol=tolerance)
+
+
+def test_soaps_former_limit_on_sides_comes_back_with_its_file():
+    path = FIXTURES / "format-2-soap.keras"
+    saved = keras.saving.load_model(path)
+    model = keras.models.clone_model(saved)
+    model.compile(
+        keras_optim.SOAP.from_config(saved.optimizer.get_config() | {"max_precondition_dim": None}),
+        "mse",
+    )
+    model.load_weights(path)
+    assert model.optimizer.slots(model.weights[0])["right_basis"].shape == (40, 40)
+    assert model.optimizer.max_precondition_dim == 10_000
+
+
+def test_slots_are_there_right_after_loading():
+    saved, model = trained(Adam()), small_model(Adam())
+    saved.save_weights("model.weights.h5")
+    model.load_weights("model.weights.h5")
+    assert moments(model) == moments(saved)
+
+
+def test_a_sharded_file_keeps_to_its_limit_and_resumes():
+    def wide():
+        model = keras.Sequential(
+            [keras.Input((4,)), *(keras.layers.Dense(n) for n in [100] * 4 + [1])]
+        )
+        model.compile(Adam(), "mse")
+        return model
+
+    saved, model = wide(), wide()
+    fit(saved)
+    saved.save_weights("model.weights.json", max_shard_size=100 / 2**20)
+    model.load_weights("model.weights.json")
+    assert moments(model) == moments(saved)

@@ -24,7 +24,7 @@ from tests.helpers import (
     tensor,
     weight,
 )
-from tests.optimizers.cases import every_optimizer, every_way
+from tests.optimizers.cases import every_optimizer, every_way, label
 from tests.optimizers.reference import Reference
 
 every_storage = pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
@@ -138,6 +138,44 @@ def test_an_outlier_neither_stops_nor_blows_up_its_block(outlier, tolerance):
     assert (np.abs(compact) < 1.2 * np.abs(exact)).all()
     if tolerance:
         assert_allclose(compact, exact, rtol=tolerance)
+
+
+def hard_gradients(family, seed):
+    """One block of 32, for 120 steps."""
+    random = np.random.default_rng(seed)
+    gradients = random.normal(1, 0.5, (120, 32)) * random.choice([-1, 1], 32)
+    if family == "outlier":
+        gradients[:, random.integers(32)] *= 10 ** random.uniform(3, 8)
+    elif family == "spread":
+        gradients *= random.permutation(np.geomspace(1e-4, 1e4, 32))
+    elif family == "spike":
+        gradients[random.integers(30), random.integers(32)] = 1e8
+    else:
+        gradients[:] = gradients[0]
+    return gradients
+
+
+HARD = [
+    ("adam", {}),
+    ("adam", {"amsgrad": True}),
+    ("rmsprop", {"centered": True}),
+    *(
+        (name, {})
+        for name in ("adabelief", "adamax", "yogi", "adagrad", "lion") * (BACKEND == "torch")
+    ),
+]
+
+
+@every_storage
+@pytest.mark.parametrize(("name", "options"), HARD, ids=label)
+@settings(max_examples=8 if BACKEND == "torch" else 3)
+@given(st.sampled_from(["outlier", "spread", "spike", "constant"]), st.integers(0, 99))
+def test_hard_gradients_move_weights_as_in_float32(name, options, state_dtype, family, seed):
+    gradients, ends = hard_gradients(family, seed), []
+    for dtype in (state_dtype, None):
+        optimizer = BY_NAME[name](0.01, state_dtype=dtype, **options)
+        ends.append(train(optimizer, weight(np.zeros(32)), gradients))
+    assert_allclose(*ends, rtol=0.25, atol=0.02)
 
 
 @pytest.mark.parametrize("lazy", [False, True])

@@ -61,6 +61,7 @@ FORMULAS = {
         lambda g: g - g.mean(0) + g.sum(1, keepdims=True),
     ),
     "matrices": (lambda g: g @ g.T @ g / g.shape[1], lambda g: g @ g.T @ g / g.shape[1]),
+    "a count": (lambda g: g * ops.sum_of_squares(g > 0), lambda g: g * (g > 0).sum()),
     "a constant": (lambda g: np.float32(0.5), lambda g: 0.5 + 0 * g),
 }
 
@@ -226,3 +227,14 @@ def test_an_option_that_a_rule_reads_from_self_is_never_stale():
 def test_an_option_needs_a_value():
     with pytest.raises(TypeError, match=r"`beta`.*default="):
         type("Own", (keras_optim.Optimizer,), {"beta": options.decay_rate()})()
+
+
+@every_way
+def test_a_matrix_times_a_stack_of_them(way):
+    def rule(g, slots, step):
+        return Update((slots["m"] + ops.identity(slots["m"])) @ g)
+
+    gradient = np.random.default_rng(0).normal(size=(5, 3, 3))
+    optimizer = optimizer_with(rule, {"m": keras_optim.Slot(1.0, (3, 3))}, **way)
+    optimizer.apply([tensor(gradient)] * 2, weights := [weight(0 * gradient) for _ in range(2)])
+    assert_allclose(array(weights[1]), (1 + np.eye(3)) @ gradient, atol=1e-5)

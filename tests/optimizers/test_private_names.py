@@ -14,6 +14,7 @@ pytestmark = pytest.mark.oldest
 IMPORTED = {
     "tensorflow": [
         "tensorflow.compiler.tf2xla.python.xla:optimization_barrier",
+        "tensorflow.core.function.polymorphism.function_cache:FunctionCache.lookup",
         "tensorflow.python.eager.execute:execute",
         "tensorflow.python.framework.op_def_library:apply_op",
         "tensorflow.python.ops.cond_v2:indexed_case",

@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -76,3 +78,17 @@ def test_a_gradient_that_is_sparse_by_element():
     table = weight(np.zeros((2, 2)))
     keras_optim.SGD(0.1).apply([gradient], [table])
     assert_allclose(array(table), -0.1 * dense)
+
+
+@pytest.mark.backend("jax")
+def test_a_sparse_step_copies_no_table():
+    jax = pytest.importorskip("jax")
+    optimizer, table = keras_optim.Adagrad(), weight(np.ones((5000, 8)))
+    optimizer.build([table])
+    state = [each.value for each in optimizer.variables]
+    # As in `fit`, the inputs come in the order of the outputs. JAX would otherwise cross them.
+    step = jax.jit(lambda w, s, g: optimizer.stateless_apply(s, g, w), donate_argnums=(0, 1))
+    program = step.lower(
+        [table.value], state, [sparse([1, 3], np.ones((2, 8)), table.shape)]
+    ).compile()
+    assert not re.search(r"f32\[5000,8\]\S* copy\(", program.as_text())

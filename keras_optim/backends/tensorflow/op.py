@@ -1,18 +1,30 @@
 """An op that launches a kernel, registered through TensorFlow's C interface for plug-ins."""
 
 import ctypes
+import itertools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import wrapt
+from tensorflow.core.function.polymorphism.function_cache import FunctionCache
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
 from tensorflow.python.framework import op_def_library
 
 from keras_optim.backends.base import Tensor
+from keras_optim.backends.tensorflow.arrays import in_xla
 from keras_optim.kernels.check import KernelError
 from keras_optim.kernels.cpu import kernel, launcher, platform
-from keras_optim.kernels.cpu.native import c_function, call, provide, set_word, symbol, word
+from keras_optim.kernels.cpu.native import (
+    c_function,
+    call,
+    provide,
+    set_int32,
+    set_word,
+    symbol,
+    word,
+)
 
 _NAME = "KerasOptimStep"
 _INPUTS = ("schedule: int64", "settings: T", "variables: N * resource", "tensors: R")
@@ -26,6 +38,7 @@ for _name in (
     *("TF_GetInput", "TF_GetInputTensorFromVariable", "TF_AllocateOutput", "TF_DeleteTensor"),
     *("TF_TensorData", "TF_TensorByteSize", "TF_OpKernelContext_Failure", "TF_NumOutputs"),
     *("TF_ExpectedOutputDataType", "TF_DataTypeSize"),
+    *("TF_MaybeLockVariableInputMutexesInOrder", "TF_ReleaseVariableInputLockHolder"),
 ):
     provide(_name, getattr(_library, _name))
 _MISFIT = ctypes.create_string_buffer(b"A tensor of this step does not have its weight's size.")
@@ -52,8 +65,9 @@ def _compute(_kernel: int, context: int) -> int:
     inputs = call(symbol("TF_NumInputs"), (context,)) & 0xFFFFFFFF
     count = inputs + (call(symbol("TF_NumOutputs"), (context,)) & 0xFFFFFFFF)
     status = call(symbol("TF_NewStatus"), (0,))
-    tensors = call(symbol("calloc"), (2 * count + 1, 8))
+    tensors = call(symbol("calloc"), (3 * count + 2, 8))
     addresses, output_shape = tensors + 8 * count, tensors + 16 * count
+    locks, locked_inputs = output_shape + 8, output_shape + 16
     schedule = variables = buffer_bytes = code = 0
     for index in range(count):
         buffer, holder = index - _FIRST_BUFFER, tensors + 8 * index
@@ -66,7 +80,7 @@ def _compute(_kernel: int, context: int) -> int:
             arguments = (context, index - inputs, dtype, output_shape, 1, size, status)
             set_word(holder, 0, call(symbol("TF_AllocateOutput"), arguments))
         elif 0 <= buffer < variables:
-            given = (context, index, 0, 0, 0, symbol("copy_variable"), holder, status)
+            given = (context, index, 1, 0, 0, symbol("copy_variable"), holder, status)
             call(symbol("TF_GetInputTensorFromVariable"), given)
         else:
             call(symbol("TF_GetInput"), (context, index, holder, status))
@@ -80,6 +94,20 @@ def _compute(_kernel: int, context: int) -> int:
             records = launcher.OPERAND_FIELDS * word(schedule, launcher.OPERANDS)
             weights = word(schedule, launcher.WEIGHTS)
             buffer_bytes = schedule + 8 * (launcher.FIELDS + records + 3 * weights)
+            # Without these locks, a reader in another thread could swap a variable's buffer.
+            for number in range(variables):
+                set_int32(locked_inputs, number, _FIRST_BUFFER + number)
+            wanted = (
+                context,
+                1,
+                0,
+                locked_inputs,
+                variables,
+                symbol("copy_variable"),
+                locks,
+                status,
+            )
+            call(symbol("TF_MaybeLockVariableInputMutexesInOrder"), wanted)
         size = call(symbol("TF_TensorByteSize"), (word(holder, 0),))
         if buffer >= 0 and size != word(buffer_bytes, buffer):
             code = _INVALID_ARGUMENT
@@ -95,6 +123,8 @@ def _compute(_kernel: int, context: int) -> int:
         call(symbol("TF_OpKernelContext_Failure"), (context, status))
     for index in range(count):
         call(symbol("TF_DeleteTensor"), (word(tensors, index),))
+    if word(locks, 0):
+        call(symbol("TF_ReleaseVariableInputLockHolder"), (word(locks, 0),))
     call(symbol("TF_DeleteStatus"), (status,))
     call(symbol("free"), (tensors,))
     return 0
@@ -124,6 +154,19 @@ def _register() -> None:
 
 
 _register()
+
+
+@wrapt.patch_function_wrapper(FunctionCache, "lookup")
+def _lookup(lookup: Any, _cache: Any, arguments: Any, keywords: Any) -> Any:
+    """XLA can't compile the op, so a function that holds it is traced again when XLA calls it."""
+    found = lookup(*arguments, **keywords)
+    if found is None or not in_xla():
+        return found
+    if "keras_optim_has_op" not in vars(found):
+        graph = found.graph.as_graph_def()
+        nodes = itertools.chain(graph.node, *(each.node_def for each in graph.library.function))
+        found.keras_optim_has_op = any(node.op == _NAME for node in nodes)
+    return None if found.keras_optim_has_op else found
 
 
 def launch(

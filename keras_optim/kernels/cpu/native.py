@@ -1,5 +1,6 @@
 """Raw memory and C calls for Numba. Every address, and every argument of a call, is an int64."""
 
+import contextlib
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
@@ -36,7 +38,9 @@ def c_function(argument_count: int) -> Callable[[Any], Any]:
         options = {"error_model": "numpy", "_nrt": False}
         try:
             return numba.cfunc(signature, cache=True, **options)(function)
-        except RuntimeError:  # Numba found no folder that it may write to.
+        except Exception:  # The cache is damaged, or can't be written.
+            with contextlib.suppress(Exception):
+                FunctionCache(function).flush()  # The next process fills it anew.
             return numba.cfunc(signature, **options)(function)
 
     return compile_function

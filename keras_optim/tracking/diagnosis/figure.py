@@ -91,9 +91,10 @@ class _Figure:
             if not is_log or tick % 1 == 0:
                 self._add("path", d=f"M{_LEFT} {y(tick):.0f}h{_WIDTH}", stroke="#eee")
                 self._label(f"{10.0**tick if is_log else tick:g}", y(tick))
+        band = 2 + math.ceil(_WIDTH / (self._last - self._first))
         for curve, colour in zip(curves, _LINES * len(curves), strict=False):
-            for x in np.unique(self._x(curve.steps[np.isnan(curve.values)]) // 2 * 2):
-                self._add("rect", x=x, y=self._top, width=2, height=_PANEL, fill="#f7c6c6")
+            for x in np.unique(self._x(curve.steps[np.isnan(curve.values)] - 1) // 2 * 2):
+                self._add("rect", x=x, y=self._top, width=band, height=_PANEL, fill="#f7c6c6")
             if finite := curve.finite():
                 # Each column of pixels shows its lowest and its highest value, so no spike is lost.
                 xs, starts = np.unique(self._x(finite.steps).round(), return_index=True)

@@ -10,6 +10,7 @@ from keras_optim.tracking.diagnosis.curves import Curve, Curves
 
 #: Fewer steps say nothing about a trend.
 _FEWEST_STEPS = 20
+_TOO_HIGH = "The rate is too high: try a tenth of it, a warm-up, or `global_clipnorm=1`."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +27,12 @@ class Finding:
 def find(curves: Curves) -> list[Finding]:
     """For one fit, in the order of their steps."""
     diverging = _diverging(curves)
-    found = [diverging, _non_finite(curves, has_diverged=diverging is not None)]
-    # The spikes and dead layers of a run that has diverged are only its symptoms.
-    before = curves.between(-math.inf, diverging.step) if diverging else curves
-    found += _spikes(before)
+    # The later spikes and the dead layers of a run that has diverged are only its symptoms.
+    spikes = _spikes(curves.between(-math.inf, diverging.step) if diverging else curves)
+    if diverging and any(each.step >= diverging.step - 1 for each in spikes):
+        text = diverging.text.replace(_TOO_HIGH, "That spike threw the weights off for good.")
+        diverging = dataclasses.replace(diverging, text=text)
+    found = [*spikes, diverging, _non_finite(curves, has_diverged=diverging is not None)]
     if not diverging:
         found.append(_vanishing(curves) or _stalled(curves))
     return sorted(filter(None, found), key=lambda each: each.step)
@@ -45,7 +48,7 @@ def _non_finite(curves: Curves, has_diverged: bool) -> Finding | None:
     step, layer = firsts[what], None
     text = f"The {what} became NaN or infinite at step {step:,}"
     if has_diverged:
-        text += ", after the loss had risen. That points to the rate, not the batch."
+        text += ", after the loss had risen. That rise is the cause."
     elif what == "gradient":
         # Gradients flow backwards, so the cause lies in or after the last layer that they spoil.
         spoiled = [k for k, x in curves.gradients.items() if not math.isfinite(x.at(step) or 0)]
@@ -76,10 +79,13 @@ def _spikes(curves: Curves) -> list[Finding]:
     steps, values = curve.finite()
     if len(values) < 10:
         return []
-    usual = max(np.quantile(abs(values), 0.9), np.median(abs(values[:10])))
+    usual = max(np.quantile(abs(values), 0.9), np.quantile(abs(values[:50]), 0.9, method="lower"))
     found: list[tuple[float, int]] = []
     for index in np.flatnonzero(values > 10 * usual)[:1000]:
         earlier = abs(values[max(index - 50, 0) : index])
+        updates = curves.update_norm.between(steps[index] - 50, steps[index] - 1).values
+        if len(updates) > 4 and updates[-1] > 10 * np.median(updates):
+            continue  # A large update came first, so the rate is the cause, not the batch.
         if len(earlier) >= 5 and values[index] > max(
             20 * np.median(earlier), 4 * earlier[-5:].max()
         ):
@@ -101,53 +107,55 @@ def _spikes(curves: Curves) -> list[Finding]:
     return findings
 
 
-def _smoothed(loss: Curve) -> Curve:
-    """A running median, which ignores single batches. Each value stands at its window's end."""
-    width = min(max(len(loss.values) // 20, 5), 51, len(loss.values))
-    stride = max(len(loss.values) // 2000, 1)
-    windows = sliding_window_view(loss.values, width)[::stride]
-    return Curve(loss.steps[width - 1 :: stride], np.median(windows, 1))
+def _starting_loss(values: np.ndarray) -> float:
+    """The first batch's, or the next ones' if noise can explain that they are higher."""
+    late = values[len(values) // 2 :]
+    if len(late) < 5 or not (values > 0).all():
+        return float(values[0])
+    noise = np.exp(np.quantile(abs(np.diff(np.log(late))), 0.95))
+    return float(np.clip(np.quantile(values[:9], 0.75), values[0], values[0] * noise**2))
+
+
+def _has_diverged(values: np.ndarray, has_overflowed: bool) -> bool:
+    """Each test compares whole stretches of the loss, since single batches may differ a lot."""
+    start, width = _starting_loss(values), min(max(len(values) // 20, 8), 50, len(values) // 2)
+    windows = sliding_window_view(values, width)[:: max(len(values) // 2000, 1)]
+    best, tail = windows[np.median(windows, 1).argmin()], values[-width:]
+    scale = max(abs(start), start - np.median(best))
+    if has_overflowed:
+        earlier = values[: len(values) // 2].max()
+        is_gradual = len(values) < 6 or values[-2] > start + 2 * scale
+        return bool(is_gradual and values[-1] > earlier + 10 * max(abs(earlier), scale))
+    if len(values) < _FEWEST_STEPS:
+        return bool(tail.min() > start + 100 * scale)
+    if not scale or np.median(tail) < start - 0.25 * scale:
+        return False
+    is_above_start = tail.min() > start + 0.5 * scale and np.median(tail) > start + scale
+    has_lost_its_gain = tail.min() > best.max() and np.median(best) < start - 0.5 * scale
+    has_blown_up = sliding_window_view(values, 3).min(1).max() > max(start, tail.max()) + 2 * scale
+    return bool(is_above_start or has_lost_its_gain or has_blown_up)
 
 
 def _diverging(curves: Curves) -> Finding | None:
     loss = curves.loss.finite()
     if len(loss.values) < 2:
         return None
-    start, has_overflowed = loss.values[0], not np.isfinite(curves.loss.values[-1])
-    smooth = _smoothed(loss)
-    best, end = min(start, smooth.values.min()), smooth.values[-1]
-    scale = max(abs(start), start - best)
-    # Whether it shot up for several steps, and whether it has ended with nothing gained.
-    three = sliding_window_view(loss.values, min(3, len(loss.values) - 1)).min(1)
-    has_blown_up = three.max() > start + 2 * scale
-    if has_overflowed:
-        is_diverging = loss.values[-1] > start + 10 * scale and (
-            len(loss.values) < 6 or three[-1] > best + 2 * scale
-        )
-    elif len(loss.values) < _FEWEST_STEPS:
-        is_diverging = end > start + 100 * scale
-    else:
-        high = max(start, np.median(loss.values[:5]))
-        has_lost_all = (
-            end > start - 0.25 * scale
-            and best < start - 0.5 * scale
-            and smooth.values[0] > 2 * best
-        )
-        is_diverging = (
-            end > high + scale or (has_blown_up and end > start - 0.25 * scale) or has_lost_all
-        )
-    if not (is_diverging and scale):
+    has_overflowed = not np.isfinite(curves.loss.values[-1])
+    # Weights that have hardly moved can't be the cause of a rise.
+    ratios = [each.finite().values.max(initial=0) for each in curves.ratios.values()]
+    has_moved = max(ratios, default=1) * (loss.steps[-1] - loss.steps[0] + 1) > 0.1
+    is_sampled = not curves.gradient_norm
+    if not ((has_moved or is_sampled) and _has_diverged(loss.values, has_overflowed)):
         return None
+    start, end = loss.values[0], np.median(loss.values[-8:])
     peak = int(loss.values.argmax())
-    calm = np.flatnonzero(
-        loss.values[: peak + 1] <= max(best + 0.5 * scale, loss.values[: peak + 1].min())
-    )
+    usual = np.quantile(loss.values[: peak + 1], 0.1, method="lower")
+    calm = np.flatnonzero(loss.values[: peak + 1] <= usual + 0.5 * abs(start))
     step = int(loss.steps[min(calm[-1] + 1, peak)])
     ending = "" if has_overflowed else f", and ended at {end:.3g}"
     text = (
         f"From step {step:,} the loss rose from {loss.values[calm[-1]]:.3g} to "
-        f"{loss.values[peak]:.3g}{ending}. The rate is too high: try a tenth of it, a warm-up, or "
-        "`global_clipnorm=1`."
+        f"{loss.values[peak]:.3g}{ending}. {_TOO_HIGH}"
     )
     return Finding("diverging", step, None, text)
 

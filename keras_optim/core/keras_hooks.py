@@ -1,13 +1,9 @@
-"""Takes an average out of a model before the model trains again.
-
-Keras computes a gradient before it calls its optimizer, which would be too late. So this wraps
-`make_train_function`, which `fit` and `train_on_batch` call first. It does nothing for a model
-that has no optimizer of ours with an average.
-"""
+"""Two places where Keras must treat our optimizers differently. Neither affects its own."""
 
 from typing import Any
 
 import keras
+import numpy as np
 import wrapt
 
 from keras_optim.backends.active import backend
@@ -35,8 +31,21 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def install(ours: Any) -> None:
+    @wrapt.patch_function_wrapper(keras.Optimizer, "load_own_variables")
+    def load_wrapper_alone(load: Any, optimizer: Any, arguments: Any, keywords: Any) -> Any:
+        """A wrapper would load our variables too, by position. Ours load themselves, by name."""
+        if not (optimizer.built and any(isinstance(each, ours) for each in unwrap(optimizer))):
+            return load(*arguments, **keywords)
+        [store], own = arguments, vars(optimizer)["_variables"]
+        saved = [np.asarray(store[str(i)]) for i in range(len(own)) if str(i) in store.keys()]  # noqa: SIM118
+        if [(x.shape, x.dtype) for x in saved] == [(tuple(x.shape), x.dtype) for x in own]:
+            for variable, value in zip(own, saved, strict=True):
+                variable.assign(value)
+        return None
+
     @wrapt.patch_function_wrapper(keras.Model, "make_train_function")
     def resume_first(make: Any, model: keras.Model, arguments: Any, keywords: Any) -> Any:
+        """Takes an average out of the model, since Keras takes a gradient before it calls us."""
         compiled: Any = getattr(model, "optimizer", None)
         for each in optimizers_of(model):
             if isinstance(each, ours) and each.has_average:

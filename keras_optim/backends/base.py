@@ -63,6 +63,11 @@ class Backend(ABC):
     def read_for_host(self, variable: Variable) -> Tensor:
         return self.read(variable)
 
+    def for_bookkeeping(self, variable: Variable) -> tuple[Arrays, Tensor]:
+        """The quickest arrays for small sums on the variable's device, and its value in them."""
+        value = self.read(variable)
+        return self.arrays_beside(value), value
+
     def start_reading(self, scalar: Tensor) -> Callable[[], Tensor]:
         """Returns a function that reads the scalar, and waits for no work that is queued later."""
         return lambda: scalar
@@ -166,6 +171,10 @@ class Backend(ABC):
     @abstractmethod
     def is_tracing(self, counter: Variable) -> bool:
         """Whether this step is being frozen into a program that won't notice later changes."""
+
+    def is_in_lockstep(self) -> bool:
+        """Whether other processes must compile the very same program as this one."""
+        return False
 
     def choose(
         self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]

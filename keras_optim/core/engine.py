@@ -52,7 +52,8 @@ class Engine:
         self.stepper: Stepper | None = None
         #: Whether one of Keras' wrappers holds the optimizer.
         self.is_wrapped = False
-        self._watchers = 0
+        # Only one process logs, but all must measure if their programs must be the same.
+        self._watchers = int(backend.is_in_lockstep())
         #: Whether a compiled step may exist that does not measure.
         self.has_unwatched_trace = False
 

@@ -91,15 +91,14 @@ class HistoryWriter:
         self, start: list[Tensor], results: Sequence[Mapping[str, Tensor]], table: Table
     ) -> None:
         state = self._state
-        old = backend.read(state.history)
-        arrays = backend.arrays_beside(old)
+        arrays, old = backend.for_bookkeeping(state.history)
         zero = arrays.constant(0.0, state.dtype)[None]
         sums = {
             name: arrays.concatenate([arrays.from_host(x[name]) for x in results if name in x])
             for name in dict.fromkeys(name for each in results for name in each)
         }
         accepted, skipped = (
-            [backend.read(state.guard[name])[None] for name in _OUTCOMES[:2]]
+            [arrays.from_host(backend.read(state.guard[name]))[None] for name in _OUTCOMES[:2]]
             if state.guard
             else (zero + 1, zero)
         )

@@ -86,6 +86,9 @@ class Jax(Backend):
     def is_tracing(self, counter: Variable) -> bool:
         return isinstance(counter.value, jax.core.Tracer)
 
+    def is_in_lockstep(self) -> bool:
+        return bool(jax.process_count() > 1)
+
     def branch(
         self,
         condition: Tensor,

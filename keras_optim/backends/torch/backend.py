@@ -14,6 +14,7 @@ from keras_optim.backends.torch.arrays import TorchArrays
 from keras_optim.backends.torch.launcher import BoundJob, Launcher, StepGradients
 from keras_optim.lowering.arrays import NUMPY, Arrays
 from keras_optim.lowering.lowered import Lowered, Stage
+from keras_optim.lowering.program import Program
 
 
 def _may_mutate() -> bool:
@@ -27,6 +28,14 @@ def _view_of(variable: Variable) -> np.ndarray:
         address, view = variable._value.data_ptr(), variable._value.detach().numpy()
         variable.__dict__["_keras_optim_view"] = address, view
     return view
+
+
+class _NumPyFromTensors(Arrays):
+    def from_host(self, x: Tensor, float_dtype: str | None = None) -> Tensor:
+        return x if isinstance(x, np.ndarray) else x.numpy(force=True)
+
+
+_FROM_TENSORS = _NumPyFromTensors(np)
 
 
 class Torch(Backend):
@@ -63,6 +72,11 @@ class Torch(Backend):
         return (
             variable.value.numpy(force=True) if in_stateless_scope() else _view_of(variable).copy()
         )
+
+    def for_bookkeeping(self, variable: Variable) -> tuple[Arrays, Tensor]:
+        if _may_mutate() and variable._value.is_cpu:
+            return _FROM_TENSORS, _view_of(variable)
+        return super().for_bookkeeping(variable)
 
     def start_reading(self, scalar: Tensor) -> Callable[[], Tensor]:
         if torch.compiler.is_compiling():
@@ -197,6 +211,21 @@ class Torch(Backend):
         with np.errstate(all="ignore"):
             precise = Table(table.settings.astype("float64"), table.shared)
             return super().prepare(lowered, stage, precise)
+
+    def evaluate_settings(self, lowered: Lowered, table: Table) -> dict[str, Tensor]:
+        if torch.compiler.is_compiling():
+            return super().evaluate_settings(lowered, table)
+        graph, cache = lowered.graph, lowered.whole.cache
+        if "on numpy" not in cache:
+            rows = {name: lowered.layout.names.index(name) for name in graph.inputs}
+            cache["on numpy"] = Program(graph, "float64").on_numpy(), rows
+        function, rows = cache["on numpy"]
+        own = table.settings.take(lowered.columns, 1).astype("float64")
+        results = np.empty((len(graph.outputs), own.shape[1]))
+        with np.errstate(all="ignore"):
+            for row, value in enumerate(function({name: own[row] for name, row in rows.items()})):
+                results[row] = value
+        return dict(zip(graph.outputs, results, strict=True))
 
     def way(self, job: Job) -> Way:
         return BoundJob(job).way

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor, Variable
 
 BACKEND = keras.config.backend()
@@ -16,6 +17,14 @@ RUNS_AHEAD = BACKEND == "jax"
 
 #: Returns the numbers that were captured, and waits for them if need be.
 Later = Callable[[], list[float]]
+
+
+class Packed(NamedTuple):
+    """Scalars that a step has returned as the words of one array."""
+
+    words: Tensor
+    #: By each variable's `id`, its position and whether it is a float.
+    layout: dict[int, tuple[int, bool]]
 
 
 class Values:
@@ -28,6 +37,8 @@ class Values:
     ) -> None:
         self.groups = groups
         self._locations = locations
+        #: A quicker way to some of them.
+        self.packed: Packed | None = None
 
     @classmethod
     def laid_out(cls, groups: Sequence[Sequence[Variable]]) -> "Values":
@@ -47,6 +58,7 @@ class Values:
         return self.groups[location[1]][location[2]] if location else variable.value
 
     def assign(self, variable: Variable, value: Tensor) -> None:
+        self.packed = None
         if location := self._locations.get(id(variable)):
             groups: list[Any] = list(self.groups)
             groups[location[1]] = list(groups[location[1]])
@@ -65,10 +77,24 @@ class Values:
 
 def watch(variables: Sequence[Variable]) -> Callable[[Values], Later]:
     """A cheap way to capture these scalars after each step."""
-    if BACKEND == "jax":
-        return lambda state: _capture_on_jax([state.of(each) for each in variables])
-    read = _tensorflow_reader(variables) if BACKEND == "tensorflow" else _torch_reader(variables)
-    return lambda state: read().copy
+    if BACKEND == "torch":
+        tensors = [backend.read(variable) for variable in variables]
+        return lambda values: [tensor.item() for tensor in tensors].copy
+    keys = list(map(id, variables))
+    read = _tensorflow_reader(variables) if BACKEND == "tensorflow" else list
+
+    def capture(values: Values) -> Later:
+        if values.packed and all(map(values.packed.layout.__contains__, keys)):
+            return functools.partial(_unpacked, values.packed, keys)
+        return _capture_on_jax(list(map(values.of, variables))) if RUNS_AHEAD else read().copy
+
+    return capture
+
+
+def _unpacked(packed: Packed, keys: list[int]) -> list[float]:
+    words = np.asarray(packed.words)
+    both = words.tolist(), words.view("float32").tolist()
+    return [both[is_float][index] for index, is_float in map(packed.layout.__getitem__, keys)]
 
 
 def _capture_on_jax(values: list[Tensor]) -> Later:
@@ -104,27 +130,13 @@ def _tensorflow_reader(variables: Sequence[Variable]) -> Later:
     return lambda: [float(tf.raw_ops.ReadVariableOp(**location)) for location in locations]
 
 
-def _torch_reader(variables: Sequence[Variable]) -> Later:
-    return lambda: [variable.value.item() for variable in variables]
-
-
-def watched_train_function(model: keras.Model) -> Callable[..., Any]:
-    """A second `train_function`, so that only steps that are logged pay for measuring."""
-    function = model.train_function
-    if (watched := getattr(function, "keras_optim_watched", None)) is not None:
-        return watched
-    # PyTorch notices the change by itself, and a function that is not Keras' can't be made again.
-    if BACKEND == "torch" or not str(getattr(function, "__module__", "")).startswith("keras."):
-        return function
-    with contextlib.ExitStack() as undo:
-        if BACKEND == "jax" and "train_step" not in vars(model):
-            # JAX would find its earlier trace of the same method.
-            vars(model)["train_step"] = functools.partial(model.train_step)
-            undo.callback(vars(model).pop, "train_step")
-        undo.callback(vars(model).update, train_function=function)
-        model.make_train_function(force=True)
-        function.keras_optim_watched = model.train_function
-    return function.keras_optim_watched
+def layout_of(model: keras.Model) -> Values:
+    """Of the state that JAX's `train_function` takes and returns."""
+    optimizer = getattr(model, "optimizer", None)
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    return Values.laid_out(
+        [*groups, optimizer.variables if optimizer else [], model.metrics_variables]
+    )
 
 
 def forget_traces() -> None:
@@ -153,6 +165,12 @@ def is_chief(model: keras.Model | None) -> bool:
 
     strategy = model.distribute_strategy if model else tf.distribute.get_strategy()
     return not strategy.extended._in_multi_worker_mode() or strategy.extended.should_checkpoint
+
+
+def has_other_processes(model: keras.Model) -> bool:
+    if BACKEND == "tensorflow":
+        return bool(model.distribute_strategy.extended._in_multi_worker_mode())
+    return backend.is_in_lockstep()
 
 
 def sums_over_replicas(model: keras.Model) -> bool:

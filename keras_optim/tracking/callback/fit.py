@@ -15,6 +15,7 @@ from keras_optim.tracking.callback.backends import Values
 from keras_optim.tracking.callback.losses import BatchLosses, scalar_losses
 from keras_optim.tracking.callback.recorder import StepReport
 from keras_optim.tracking.callback.session import Session
+from keras_optim.tracking.callback.train_function import WatchedFunction
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -63,10 +64,7 @@ class FitFollower:
             self.session.place(is_resumed)
             self._losses = BatchLosses(model)
             if backends.BACKEND == "jax":
-                optimizer = getattr(model, "optimizer", None)
-                groups = [model.trainable_variables, model.non_trainable_variables]
-                groups += [optimizer.variables if optimizer else [], model.metrics_variables]
-                self._layout = Values.laid_out(groups)
+                self._layout = backends.layout_of(model)
         if not self._is_armed and model.train_function is not None:
             self._function, self._is_armed = model.train_function, True
             vars(model)["train_function"] = self._run_step
@@ -85,8 +83,7 @@ class FitFollower:
         self._disarm()
         self._has_stepped = True
         model, recorder = self._model, self.session.recorder
-        if any(each.engine for each in recorder.followed):
-            function = backends.watched_train_function(model)
+        function = (watched := WatchedFunction.of(model)) or function
         is_stateless = backends.BACKEND == "jax"
         state = self._layout.holding(arguments[0] if is_stateless else ())
         recorder.prepare(state, lambda: model.trainable_weights, model.steps_per_execution)
@@ -101,6 +98,7 @@ class FitFollower:
             if not is_stateless:  # On JAX, Keras still has the state as it was.
                 losses.restore(state, {})
             raise
+        state.packed = watched and watched.packed
         later = losses.after(state, logs or {})
         losses.restore(state, logs)
         recorder.record(

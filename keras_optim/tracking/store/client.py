@@ -205,12 +205,13 @@ class Store:
             post("set-tag", key=_PROBE, value="")
             try:
                 post("set-tag", key=f"{_PROBE}/below", value="")
-                post("delete-tag", key=f"{_PROBE}/below")
-                has_files = False
+                self._has_files = False
             except MlflowException:
-                has_files = True
-            post("delete-tag", key=_PROBE)  # This raises if the server has gone meanwhile.
-            self._has_files = has_files
+                post("set-tag", key=_PROBE, value="")  # This raises if the server has just gone.
+                self._has_files = True
+            for key in (_PROBE, f"{_PROBE}/below")[: 2 - self._has_files]:
+                with contextlib.suppress(MlflowException):
+                    post("delete-tag", key=key)
         return self._has_files
 
     def _send(self, batch: Batch, retry: bool) -> None:

@@ -1,5 +1,6 @@
 """How a batch reaches each kind of store."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -47,21 +48,27 @@ def to_backend(backend: Any, batch: Batch) -> None:
 
 
 def to_sqlite(backend: Any, batch: Batch) -> None:
-    """A shortcut that `python -m benchmarks logger` measures: the history in one statement.
-
-    MLflow's own call also keeps each metric's latest value, so the last points go through it.
-    """
-    latest = list({point.key: point for point in batch.points}.values())
-    to_backend(backend, Batch(batch.run_id, latest, batch.params, batch.tags, batch.end))
-    if len(latest) == len(batch.points):
-        return
+    """A shortcut that `python -m benchmarks logger` measures: points in two statements."""
     rows = [
-        (batch.run_id, key, 0.0 if math.isnan(value) else value, math.isnan(value), time, step)
+        (batch.run_id, key, value, 0, time, step)
+        if value == value
+        else (batch.run_id, key, 0.0, 1, time, step)
         for key, value, time, step in batch.points
     ]
-    with backend.engine.begin() as connection:
-        connection.exec_driver_sql(
-            "INSERT OR IGNORE INTO metrics (run_uuid, key, value, is_nan, timestamp, step) "
-            "VALUES (?, ?, ?, ?, ?, ?)",
-            rows,
-        )
+    columns = "(run_uuid, key, value, is_nan, timestamp, step) VALUES (?, ?, ?, ?, ?, ?)"
+    if rows:
+        with backend.engine.begin() as connection:
+            stage = "SELECT lifecycle_stage FROM runs WHERE run_uuid = ?"
+            if connection.exec_driver_sql(stage, (batch.run_id,)).scalar() == "active":
+                connection.exec_driver_sql(f"INSERT OR IGNORE INTO metrics {columns}", rows)
+                connection.exec_driver_sql(
+                    f"INSERT INTO latest_metrics {columns} ON CONFLICT (key, run_uuid) DO UPDATE SET "
+                    "(value, is_nan, timestamp, step) = "
+                    "(excluded.value, excluded.is_nan, excluded.timestamp, excluded.step) "
+                    "WHERE (excluded.step, excluded.timestamp) > (step, timestamp)",
+                    list({row[1]: row for row in rows}.values()),
+                )
+                batch = dataclasses.replace(batch, points=())
+    # For a run that is gone, MLflow gives the error.
+    if batch.points or batch.params or batch.tags or batch.end:
+        to_backend(backend, batch)

@@ -5,7 +5,7 @@ import importlib
 import lazy_loader
 import wrapt
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Importing Keras takes seconds and fixes its backend, so the command must be able to run first.
 __getattr__, __dir__, _NAMES = lazy_loader.attach_stub(__name__, __file__)

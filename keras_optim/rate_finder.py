@@ -1,11 +1,12 @@
-"""Finding a learning rate in one short run (Smith, 2017)."""
+"""Finding a learning rate: a sweep of rising rates (Smith, 2017), and then a few short trials."""
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -18,8 +19,14 @@ from keras_optim.interop import keras_internals
 _BLOW_UP = 2.0
 #: Batch losses are averaged over about this share of a decade of rates on each side.
 _SMOOTHING = 0.25
-#: A whole run needs a rate this many times lower than the last at which a sweep still gains.
-_MARGIN = 5.0
+#: The trials start this many times below the rate at which the sweep's loss was lowest.
+_MARGIN = 10.0
+#: The most times that the trials double or halve the rate.
+_MOST_DOUBLINGS = 6
+#: A whole run does best at about this share of the rate that is best in a short trial.
+_FOR_A_WHOLE_RUN = 0.55
+#: Every trial trains on the same batches. No more of their numbers than this are kept.
+_MOST_KEPT = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +69,10 @@ def find_learning_rate(
     end_rate: float = 100.0,
     steps: int = 150,
 ) -> RateSweep:
-    """Train with a rising rate until the loss blows up, and suggest a rate.
+    """Suggest a learning rate.
+
+    It trains with a rising rate until the loss blows up. A rising rate acts as a warm-up, and
+    shows rates as safe that are not. So a few trials at constant rates then decide.
 
     It uses a fresh copy of the model's optimizer, without any schedule. The model, its optimizer
     and the random generators are left exactly as they were.
@@ -71,7 +81,7 @@ def find_learning_rate(
         model: A compiled model.
         x, y, sample_weight, class_weight, batch_size: As for `fit`. The data may be repeated.
         start_rate, end_rate: The ends of the sweep.
-        steps: The number of updates between them.
+        steps: The number of updates between them. A trial takes two thirds as many.
     """
     start_rate = checks.real("start_rate", start_rate, above=0.0)
     end_rate = checks.real("end_rate", end_rate, above=start_rate)
@@ -87,16 +97,49 @@ def find_learning_rate(
         first = next(batches)
         if not model.built and keras_internals.has_call(model):
             model.predict_on_batch(keras.utils.unpack_x_y_sample_weight(first)[0])
-        batches = itertools.chain([first], batches)
-        with _borrowed(model, probe):
+        length = 2 * steps // 3
+        size = sum(
+            math.prod(n or 1 for n in getattr(x, "shape", ())) for x in keras.tree.flatten(first)
+        )
+        more = min(length * per_update - 1, _MOST_KEPT // max(size, 1))
+        kept = [first, *itertools.islice(batches, more)]
+        batches = itertools.chain(kept, batches)
+        with _borrowed(model, probe) as restart:
             for rate in rates:
                 probe.learning_rate = rate
                 logs = [_train(model, next(batches)) for _ in range(per_update)]
                 losses.append(float(np.mean(logs)))
                 if _has_blown_up(losses, width):
                     break
-    finite = np.array([loss for loss in losses if math.isfinite(loss)])
-    return _judged(rates[: len(finite)], finite, width, has_blown_up=len(losses) < steps)
+            finite = np.array([loss for loss in losses if math.isfinite(loss)])
+            smoothed = _checked(rates[: len(finite)], finite, width, len(losses) < steps)
+
+            def trial(rate: float) -> float:
+                restart()
+                probe.learning_rate = rate
+                same = itertools.islice(itertools.cycle(kept), length * per_update)
+                logs = [_train(model, batch) for batch in same]
+                return (
+                    mean
+                    if math.isfinite(mean := float(np.mean(logs[-len(logs) // 4 :])))
+                    else math.inf
+                )
+
+            best = _climb(trial, rates[smoothed.argmin()] / _MARGIN)
+    return RateSweep(
+        rates[: len(finite)], finite, smoothed, float(f"{best * _FOR_A_WHOLE_RUN:.2g}")
+    )
+
+
+def _climb(trial: Callable[[float], float], start: float) -> float:
+    """Halve the rate, or else double it, for as long as the trial's loss falls."""
+    loss, power = functools.cache(lambda power: trial(start * 2.0**power)), 0
+    for step in (-1, 1):
+        while abs(power) < _MOST_DOUBLINGS and (
+            loss(power + step) < loss(power) or (step < 0 and math.isinf(loss(power)))
+        ):
+            power += step
+    return start * 2.0**power
 
 
 def _train(model: keras.Model, batch: Any) -> float:
@@ -137,16 +180,26 @@ def _endless(x: Any, **arguments: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _borrowed(model: keras.Model, optimizer: keras.Optimizer) -> Iterator[None]:
-    """The model with another optimizer, which the original's compiled step never meets."""
+def _borrowed(model: keras.Model, optimizer: keras.Optimizer) -> Iterator[Callable[[], None]]:
+    """Give the model another optimizer for a while. Yields a function that undoes all training."""
     values = [(v, np.array(v.numpy())) for v in (*model.variables, *model.metrics_variables)]
     known = {id(variable) for variable, _ in values}
     attributes = {"optimizer": optimizer, "train_function": None, "steps_per_execution": 1}
     originals = {name: getattr(model, name) for name in attributes}
+    [inner] = keras_internals.unwrap(optimizer)
+
+    def restart() -> None:
+        for variable, value in values:
+            variable.assign(value)
+        fresh = type(optimizer).from_config(optimizer.get_config())
+        fresh.build(keras_internals.weights(inner))
+        for variable, start in zip(optimizer.variables, fresh.variables, strict=True):
+            variable.assign(start)
+
     try:
         for name, value in attributes.items():
             setattr(model, name, value)
-        yield
+        yield restart
     finally:
         for name, value in originals.items():
             setattr(model, name, value)
@@ -179,7 +232,8 @@ def _has_blown_up(losses: list[float], width: float) -> bool:
     return bool(min(losses[-recent:]) > start + _BLOW_UP * spread)
 
 
-def _judged(rates: np.ndarray, losses: np.ndarray, width: float, has_blown_up: bool) -> RateSweep:
+def _checked(rates: np.ndarray, losses: np.ndarray, width: float, has_blown_up: bool) -> np.ndarray:
+    """The smoothed losses, if they fell at some rate."""
     if len(losses) < 3:
         raise ValueError(
             "The loss is not finite from the start. Check the data, or lower `start_rate`."
@@ -189,4 +243,4 @@ def _judged(rates: np.ndarray, losses: np.ndarray, width: float, has_blown_up: b
     if not gain > 1e-4 * abs(smoothed[0]) or smoothed.argmin() <= width:
         advice = "Lower `start_rate`" if has_blown_up else "Raise `end_rate`, or `batch_size`"
         raise ValueError(f"The loss did not fall at any rate up to {rates[-1]:.2g}. {advice}.")
-    return RateSweep(rates, losses, smoothed, float(f"{rates[smoothed.argmin()] / _MARGIN:.2g}"))
+    return smoothed

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import keras_optim
 from keras_optim.cli.environment import BACKENDS
 from keras_optim.studies.plan.design import parse_value
+from keras_optim.studies.plan.ranges import between
 
 
 class _Parser(argparse.ArgumentParser):
@@ -75,23 +76,36 @@ class _Extend(argparse.Action):
         setattr(namespace, self.dest, joined)
 
 
+def _tuned_values(option: str, text: str, earlier: Any) -> Any:
+    """A range, or the list so far with more values."""
+    parse = functools.partial(parse_value, option)
+    ends = re.split(r"\.\.+|…", text.strip("[]() "))
+    if not isinstance(earlier, list) or (len(ends) > 1 and (earlier or len(ends) > 2)):
+        raise ValueError(f"give `{option}` one range, as LOW..HIGH, or a list, but not both")
+    if len(ends) == 2:
+        return between(*map(parse, ends))
+    # For a size or a count, `16,32` can only be a list. For `clipnorm`, `1,5` may be one number.
+    is_real = re.search(r"beta|decay|momentum|rho|epsilon|clip|rate|^lr$|dropout", option)
+    are_whole = option == "warmup" or not (is_real or re.search(r"[.eE]|\b0,", text))
+    return earlier + _list_of(parse, are_whole)(text)
+
+
 class _Tune(argparse.Action):
-    """`beta_2=0.95,0.999` for every arm and `sgd:momentum=0,0.9` for one."""
+    """`beta_2=0.95,0.999` or `beta_2=0.9..0.999` for all arms, `sgd:momentum=0,0.9` for one."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
         if "=" not in values[0]:
             parser.error(f"argument {option}: write '{values[0]}' as OPTION=VALUE,VALUE")
         tune = getattr(namespace, self.dest, {})
-        for word in values:
-            name, equals, text = word.rpartition("=")
+        for word in re.sub(r"\s*(\.\.+|…)\s*", r"\1", "\n".join(values)).split("\n"):
+            typed, equals, text = word.rpartition("=")
             if equals:
-                arm, _, name = (part.strip() for part in name.rpartition(":"))
-                name = name.replace("-", "_").lower()
-                listed = (tune.setdefault(arm, {}) if arm else tune).setdefault(name, [])
-                parse = _list_of(functools.partial(parse_value, name), are_whole=name == "warmup")
+                arm, _, name = (part.strip() for part in typed.rpartition(":"))
+                name = name.replace("-", "_")
+                space = tune.setdefault(arm, {}) if arm else tune
             try:
-                listed += parse(text)
-            except argparse.ArgumentTypeError as error:
+                space[name] = _tuned_values(name.lower(), text, space.get(name, []))
+            except (argparse.ArgumentTypeError, ValueError) as error:
                 parser.error(f"argument {option}: {error}")
         setattr(namespace, self.dest, tune)
 
@@ -147,9 +161,21 @@ def _add_study(parser: argparse.ArgumentParser, problem: str) -> None:
     add_list("--learning-rates", rate, "default: a search finds each arm's own")
     add_list("--beta-1", beta, "one value, or several to sweep")
     add_list("--beta-2", beta, "one value, or several to sweep")
-    add_list("--schedules", str.lower, "constant, step, exponential, inverse_time, linear, cosine")
+    add_list(
+        "--schedules",
+        str.lower,
+        "constant, step, exponential, inverse_time, linear, cosine, one_cycle, warmup_stable_decay",
+    )
     add_list("--warmup", _whole(0, 10**9), "updates of linear warm-up")
-    add("--seeds", type=_whole(1, 25_000), metavar="N", help="how many seeds (default: 3)")
+    add(
+        "--seeds",
+        type=_whole(1, 25_000),
+        metavar="N",
+        help="exactly N (default: 3, and up to 10 where a comparison is open)",
+    )
+    minutes = _number(float, "a positive number", lambda count: 0 < count < math.inf)
+    add("--minutes", type=minutes, metavar="N", help="stop then, with the best answer so far")
+    add("--no-prune", dest="prune", action="store_false", help="let hopeless runs train to the end")
     add("--epochs", type=_whole(1, 5_000_000), metavar="N", help="default: the problem's own")
     add(
         "--extend",
@@ -170,13 +196,14 @@ def _add_study(parser: argparse.ArgumentParser, problem: str) -> None:
         nargs="+",
         action=_Tune,
         metavar="[ARM:]OPTION=A,B",
-        help="tune an option, the schedule or the warmup within each arm, or within one",
+        help="tune an option, schedule, warmup, batch_size or a keyword of build_model, over a "
+        "list or a range LOW..HIGH, within each arm or within one",
     )
     add(
         "--budget",
         type=_whole(1, 1000),
         metavar="N",
-        help="the most settings an arm tries (default: 12)",
+        help="the most settings an arm tries (default: 12, or 30 with a range)",
     )
     _add_judging(parser)
     add("--backend", type=str.lower, choices=BACKENDS, help="default: Keras', or one installed")
@@ -212,9 +239,14 @@ def parser() -> argparse.ArgumentParser:
     )
     _add_study(ablate, "digits-vae")
 
-    compare = command("compare", "tune each optimizer, and compare it with the first")
+    compare = command(
+        "compare", "tune each optimizer, and compare it with the first, or one with its defaults"
+    )
     compare.add_argument(
-        "optimizers", nargs="+", metavar="OPTIMIZER", help="such as adam or rmsprop:momentum=0.9"
+        "optimizers",
+        nargs="+",
+        metavar="OPTIMIZER",
+        help="such as adam, lookahead+adamw or rmsprop:momentum=0.9",
     )
     _add_study(compare, "digits-classifier")
 

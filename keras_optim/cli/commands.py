@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import time
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,19 @@ def _without_credentials(argv: list[str], options: dict[str, Any]) -> list[str]:
 
 
 def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
-    words = ["keras-optim", *_without_credentials(argv, options)]
+    began, words = time.monotonic(), ["keras-optim", *_without_credentials(argv, options)]
     requested = options.pop("backend", None)
     os.environ["KERAS_BACKEND"] = environment.choose_backend(requested)
     if options.get("workers", 1) > 1 or "ray" in options:  # Before Keras looks for devices.
         os.environ.update({**startup.SHARING, **os.environ})
     startup.load_libraries("keras_optim.studies.api")
+    from keras_optim.studies.plan import loading
+
+    if problem := options.get("problem"):
+        typed = (problem, f"--problem={problem}")
+        words = [w.replace(problem, loading.absolute(problem)) if w in typed else w for w in words]
+    if "minutes" in options:  # Loading Keras counts too.
+        options["minutes"] = max(options["minutes"] - (time.monotonic() - began) / 60, 1e-9)
     if not requested:
         words += ["--backend", os.environ["KERAS_BACKEND"]]
     result = getattr(studies, command)(**options, command=shlex.join(words))

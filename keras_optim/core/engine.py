@@ -28,7 +28,7 @@ from keras_optim.step.tracer import Tracer
 #: Options that decide which variables there are, whatever the rule.
 _SHAPING = ("use_ema", "gradient_accumulation_steps", "state_dtype")
 #: Stands in for a model's weights where a question comes before `build`.
-_SAMPLE = Weight((3, 2))
+_MATRIX, _VECTOR = Weight((3, 2)), Weight((3,))
 
 
 class Engine:
@@ -119,9 +119,9 @@ class Engine:
             tracer = self._tracer([parameter.spec for parameter in state.parameters])
             self.stepper = Stepper(tracer, state, self.rate, self._watchers > 0)
 
-    def sample(self) -> tuple[Tracer, WeightSpec]:
+    def sample(self, is_matrix: bool = True) -> tuple[Tracer, WeightSpec]:
         """A tracer for a made-up weight."""
-        [spec] = self.specs([(_SAMPLE, "float32", False)])
+        [spec] = self.specs([(_MATRIX if is_matrix else _VECTOR, "float32", False)])
         return Tracer(self.rule(), self.settings, [spec], "float32"), spec
 
     def add_watcher(self) -> None:
@@ -223,7 +223,7 @@ class Engine:
         if not (is_built and specs):
             rule = self.rule()
             with self.settings.tracing():
-                slots = {weight: rule.slots(weight) for weight in slots or [_SAMPLE]}
+                slots = {weight: rule.slots(weight) for weight in slots or [_MATRIX]}
         values = self.settings.values
         skips = bool(values["skip_nonfinite"] or values["skip_spikes"])
         fixed = {repr((name, values[name])) for name in (*_SHAPING, *self.shaping_options)}

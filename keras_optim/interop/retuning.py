@@ -19,18 +19,21 @@ def signature(optimizer: keras.Optimizer) -> dict[str, Any]:
     config = {**optimizer.get_config(), "name": None, "learning_rate": None}
     if not isinstance(optimizer, Optimizer):
         return config
-    tracer, spec = optimizer.engine.sample()
     # A schedule is compiled into the step.
     structure = {
         name: each.structure(config[name])
         for name, each in _live_options(optimizer).items()
         if not isinstance(config[name], dict)
     }
-    return (
-        config
-        | structure
-        | {"graph": tracer.update(spec, GradientSpec(spec.dtype), False, False).key}
-    )
+    return config | structure | {"graphs": rule_keys(optimizer)}
+
+
+def rule_keys(optimizer: keras.Optimizer) -> list[str]:
+    """Hashes of our optimizer's update for a matrix and a vector. Any edit to its rule shows."""
+    if not isinstance(optimizer, Optimizer):
+        return []
+    samples = (optimizer.engine.sample(is_matrix) for is_matrix in (True, False))
+    return [t.update(spec, GradientSpec(spec.dtype), False, False).key for t, spec in samples]
 
 
 def retune(optimizer: keras.Optimizer, config: dict[str, Any]) -> None:

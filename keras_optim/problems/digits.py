@@ -22,7 +22,7 @@ def digits_vae() -> Problem:
     (train, _), (validation, _) = split()
     return Problem(
         name="digits-vae",
-        build_model=lambda: VariationalAutoencoder(pixels=64, hidden=128, latent=8),
+        build_model=lambda hidden=128, latent=8: VariationalAutoencoder(64, hidden, latent),
         loss=VariationalAutoencoder.reconstruction_loss,
         train=(train, train),
         validation=(validation, validation),
@@ -31,9 +31,9 @@ def digits_vae() -> Problem:
     )
 
 
-def _classifier() -> keras.Model:
+def _classifier(width: int = 64) -> keras.Model:
     return keras.Sequential(
-        [keras.Input((64,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
+        [keras.Input((64,)), keras.layers.Dense(width, "relu"), keras.layers.Dense(10)]
     )
 
 

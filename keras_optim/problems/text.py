@@ -40,7 +40,7 @@ def _windows(text: np.ndarray, starts: np.ndarray, context: int) -> tuple[np.nda
     return text[places], text[places + 1]
 
 
-def _transformer(width: int, depth: int, context: int) -> keras.Model:
+def _transformer(context: int, width: int, depth: int) -> keras.Model:
     characters = keras.Input((context,), dtype="int32")
     positions = keras.ops.cumsum(keras.ops.ones_like(characters), axis=1) - 1
     x = layers.Embedding(_ALPHABET, width, name="characters")(characters)
@@ -76,7 +76,7 @@ def text_transformer(
     if context >= len(held_out):
         raise ValueError(f"`context` must be below {len(held_out)}. Received: context={context}")
 
-    def batches(seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def batches(seed: int, batch_size: int = batch_size) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         random = np.random.default_rng(seed)
         while True:
             yield _windows(train, random.integers(len(train) - context, size=batch_size), context)
@@ -84,7 +84,7 @@ def text_transformer(
     starts = np.linspace(0, len(held_out) - context - 1, _VALIDATION_WINDOWS, dtype=int)
     return Problem(
         name="text-transformer",
-        build_model=functools.partial(_transformer, width, depth, context),
+        build_model=functools.partial(_transformer, context, width=width, depth=depth),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         train=batches,
         validation=_windows(held_out, starts, context),

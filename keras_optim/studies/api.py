@@ -1,8 +1,10 @@
 """`ablate` and `compare`."""
 
 import contextlib
+import math
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,11 +21,15 @@ from keras_optim.studies.plan import arms, loading, recipes
 from keras_optim.studies.plan.options import Options, planned
 from keras_optim.studies.plan.plan import Plan
 from keras_optim.studies.plan.problem import Problem
+from keras_optim.studies.plan.ranges import Range
 from keras_optim.studies.plan.settings import as_list
 from keras_optim.studies.result import Result
 from keras_optim.studies.run import engine, startup
 from keras_optim.studies.run.models import Models
 from keras_optim.tracking.store.client import Store
+
+#: What `minutes` sets aside for the figure and the verdict.
+_REPORT_SECONDS = 5
 
 
 def ablate(
@@ -60,9 +66,11 @@ def compare(
 ) -> Any:
     """Tune each optimizer, compare it with the first, and return the `Result`.
 
+    A single optimizer is compared with itself as it was given, under the name "defaults".
+
     Args:
-        optimizers: Keras optimizers, or texts such as "rmsprop:momentum=0.9"; as a dict, under
-            names of your own. Only their options are used, not their rates or state.
+        optimizers: Keras optimizers, or texts such as "rmsprop:momentum=0.9" and
+            "lookahead+adamw"; as a dict, under names of your own. Their state is not used.
         problem: As for `ablate`.
         **options: See `Options`.
     """
@@ -79,7 +87,10 @@ def _study(
     options: Options,
     call: dict[str, Any],
 ) -> Result | Plan:
-    machines = _machines(options)
+    machines, deadline = _machines(options), math.inf
+    if options.minutes is not None:
+        seconds = 60 * checks.real("minutes", options.minutes, above=0.0)
+        deadline = time.monotonic() + seconds - min(_REPORT_SECONDS, seconds / 10)
     if machines.is_parallel:  # Only the workers train, so this process must not claim a GPU.
         os.environ.update({**startup.SHARING, **os.environ})
     plan = planned(kind, loading.problem_from(source), make_arms, options)
@@ -93,9 +104,10 @@ def _study(
     place = {"tracking_uri": store.address, "experiment": experiment}
     plan.design.command = _command(options.command, place) or _as_python(kind, source, call | place)
     with _progress_bar(plan.design.title, options.progress) as progress:
-        result = Result(
-            engine.run(plan, store, store.experiment_id(experiment), machines, progress)
+        records = engine.run(
+            plan, store, store.experiment_id(experiment), machines, progress, deadline
         )
+    result = Result(records)
     result.plan = plan
     result.publish(options.output)
     return result
@@ -127,6 +139,8 @@ def _as_python(kind: str, problem: Problem | str, call: dict[str, Any]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, keras.Optimizer):
             return recipes.expression(keras_internals.unwrap(value)[0])
+        if isinstance(value, Range):
+            return f"keras_optim.studies.between({value.low!r}, {value.high!r})"
         if isinstance(value, Mapping):
             return "{" + ", ".join(f"{key!r}: {text(item)}" for key, item in value.items()) + "}"
         if isinstance(value, Iterable) and not isinstance(value, str):
@@ -134,7 +148,7 @@ def _as_python(kind: str, problem: Problem | str, call: dict[str, Any]) -> str:
         return repr(value.item() if isinstance(value, np.generic) else value)
 
     local = ("ray", "gpus_per_run", "output", "progress")  # The first may hold credentials.
-    source = repr(problem) if isinstance(problem, str) else "problem"
+    source = repr(loading.absolute(problem)) if isinstance(problem, str) else "problem"
     listed = ", ".join(
         f"{k}={text(v)}" for k, v in call.items() if k not in local and v is not None
     )

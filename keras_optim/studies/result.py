@@ -50,11 +50,15 @@ class Result(Findings):
             raise StudyError("There is no rate at which every seed finished.")
         entry, (setting, rate) = self.design.arms[name], choice.best
         if self.plan is not None:
-            return recipes.optimizer(self.plan.arms[name][setting], rate)
+            return recipes.optimizer(
+                self.plan.arm_with(name, self.plan.values[name][setting]), rate
+            )
         if entry.recipe is None:
             raise StudyError(f"The store can't rebuild '{name}'. Run the study again to get it.")
-        rebuilt = recipes.restored(name, entry.recipe, self.design.steps)
-        return recipes.optimizer(rebuilt.with_options(**entry.settings[setting].values), rate)
+        chosen = entry.settings[setting]
+        rebuilt = recipes.restored(name, entry.recipe, chosen.steps or self.design.steps)
+        options = {key: value for key, value in chosen.values.items() if rebuilt.has(key)}
+        return recipes.optimizer(rebuilt.with_options(**options), rate)
 
     def links(self, port: int | None = None) -> dict[str, str]:
         """Pages in MLflow. For a local store they work while `keras-optim ui` runs."""

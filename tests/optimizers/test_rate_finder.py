@@ -27,7 +27,7 @@ def test_training_goes_on_as_if_nothing_had_happened(library, has_trained):
         if has_trained:
             fit(model)
         if sweeps:
-            find_learning_rate(model, *regression(), batch_size=8, steps=40, start_rate=1e-4)
+            find_learning_rate(model, *regression(), batch_size=8, steps=24, start_rate=1e-4)
         assert model.optimizer.built == has_trained
         fit(model, shuffle=has_trained)
         ends.append((model, random.random(), np.random.rand()))

@@ -17,7 +17,8 @@ def history(store, run_id, key):
 
 def stored_runs(store):
     experiment = store.client.get_experiment_by_name(os.environ["MLFLOW_EXPERIMENT_NAME"])
-    return store.client.search_runs([experiment.experiment_id]) if experiment else []
+    runs = store.client.search_runs([experiment.experiment_id]) if experiment else []
+    return [run for run in runs if not run.info.run_name.startswith("Verdict: ")]
 
 
 def wait_until(condition, seconds=120):

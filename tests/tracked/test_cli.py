@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_optim import cli
+from keras_optim import cli, studies
 from keras_optim.cli import arguments, environment
 from tests.helpers import run_python
 from tests.tracked.support import stored_runs
@@ -76,6 +76,23 @@ def test_what_to_tune_as_people_type_it():
     }
 
 
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("batch_size=16,32,64", [16, 32, 64]),
+        ("batch_size=64,128", [64, 128]),
+        ("depth=1,2", [1, 2]),
+        ("weight_decay=1e-4..1", studies.between(1e-4, 1)),
+        ("weight_decay=1e-4 .. 1", studies.between(1e-4, 1)),
+        ("weight_decay=[1e−4…1]", studies.between(1e-4, 1)),
+        ("beta_2=0.9...0.99", studies.between(0.9, 0.99)),
+    ],
+)
+def test_sizes_and_ranges_as_people_type_them(typed, expected):
+    tune = arguments.parser().parse_args(["compare", "adam", "--tune", *typed.split()]).tune
+    assert list(tune.values()) == [expected]
+
+
 def test_help_loads_nothing_heavy():
     code = """
     import sys
@@ -143,7 +160,17 @@ def test_lists_as_people_type_them(typed):
         ("ablate --schedules cosinus", "'cosinus'"),
         ("ablate --tracking-uri localhost:5000", "http://HOST:PORT"),
         ("ablate --workers 2 --ray auto", "not both"),
-        ("compare adam", "at least two"),
+        ("compare adam --tune beta_2=0.99..0.9", "not below"),
+        ("compare adam --tune beta_2=0.9..1", "`beta_2` must be"),
+        ("compare adam --tune beta_2=0.9..0.99 0.5", "not both"),
+        ("compare adam --tune weight_decay=0,1..0,5", "two finite numbers"),
+        ("compare adam --tune clipnorm=1,5", "decimal comma"),
+        ("compare adam --tune batch_size=0,32", "decimal comma"),
+        ("compare adam --tune batch_size=32,1.5", "`batch_size` must be"),
+        ("compare adam --tune width=-8,32", "`build_model`"),
+        ("compare adam --minutes 0", "--minutes"),
+        ("compare lookbehind+adam", "no modifier 'lookbehind'"),
+        ("compare lookahead", "as in lookahead+adamw"),
         ("compare adam adam", "listed twice"),
         ("compare adam adma", "no optimizer 'adma'"),
         ("compare adam rmsprop:momentum", "option=value"),

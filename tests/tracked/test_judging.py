@@ -8,6 +8,7 @@ import keras_optim
 from keras_optim import studies
 from keras_optim.interop import keras_internals
 from keras_optim.problems import digits_classifier
+from keras_optim.studies.plan.arms import SCHEDULES
 from keras_optim.studies.plan.design import Trial
 from tests.tracked.support import QUIET, linear_problem
 
@@ -42,7 +43,7 @@ def test_the_search_finds_the_rate_whatever_the_scale_of_the_loss(store):
     def best(scale):
         problem = linear_problem(loss=lambda y, out: scale * (y - out) ** 2, batch_size=None)
         result = studies.compare(["sgd", "momentum"], problem, seeds=1, **QUIET)
-        assert result.table["runs"].max() <= 7
+        assert (result.runs["state"] != "first steps").groupby(result.runs["arm"]).sum().max() <= 8
         return result.table.loc["sgd", ["best_rate", "val_loss"]] * [scale, 1 / scale]
 
     plain = list(best(1.0))
@@ -52,7 +53,12 @@ def test_the_search_finds_the_rate_whatever_the_scale_of_the_loss(store):
 
 @pytest.mark.oldest
 def test_any_metric_can_judge_and_collapse_is_counted(store):
-    options = {"learning_rates": [1e-7, 0.01, 0.3, 10], "epochs": 3, "monitor": "accuracy"}
+    options = {
+        "learning_rates": [1e-7, 0.01, 0.3, 10],
+        "epochs": 3,
+        "seeds": 3,
+        "monitor": "accuracy",
+    }
     arms = ["sgd", "sgd:clipvalue=1e-3"]
     result = studies.compare(arms, digits_classifier(), **options, **QUIET)
     table, runs = result.table, result.runs
@@ -95,13 +101,15 @@ def test_the_recommended_optimizer_and_its_code_follow_the_studys_rates(store, m
     own = keras.optimizers.schedules.CosineDecay(0.0, 8, warmup_target=5.0, warmup_steps=4)
     decayed = keras_optim.AdamW(weight_decay=0.1)
     decayed.exclude_from_weight_decay(var_names=["bias"])
-    arms = {
-        "own": keras_optim.Adam(own, beta_2=0.9),
-        "stock": keras.optimizers.SGD(gradient_accumulation_steps=2),
-        "decayed": decayed,
-    }
-    schedules = ["step", "exponential", "inverse_time", "linear", "cosine"]
-    options = {"schedules": schedules, "tune": {"warmup": 3}, "learning_rates": 0.1, "seeds": 1}
+    kinds = [
+        keras_optim.Adam(own, beta_2=0.9),
+        keras.optimizers.SGD(gradient_accumulation_steps=2),
+        keras_optim.Lookahead(keras_optim.Cautious(decayed), sync_period=3),
+    ]
+    # Each of the three kinds of optimizer meets two or three of the schedules.
+    arms = {name: kinds[number % 3] for number, name in enumerate(SCHEDULES)}
+    tune = {"warmup": 3} | {name: {"schedule": name} for name in SCHEDULES}
+    options = {"tune": tune, "learning_rates": 0.1, "seeds": 1}
     monkeypatch.setattr(studies.Result, "publish", lambda *_: None)
     result = studies.compare(arms, linear_problem(), **options, **QUIET)
     loaded = studies.load()
@@ -119,4 +127,4 @@ def test_the_recommended_optimizer_and_its_code_follow_the_studys_rates(store, m
                 rates.append(float(each.learning_rate))
             assert_allclose(rates, logged, 1e-5, 1e-9, err_msg=arm)
             ignored = {"learning_rate": None, "name": None}
-            assert each.get_config() | ignored == arms[arm.split()[0]].get_config() | ignored
+            assert each.get_config() | ignored == arms[arm].get_config() | ignored

@@ -14,7 +14,6 @@ import pandas as pd
 import pytest
 
 from keras_optim import studies
-from keras_optim.studies.records import lease
 from keras_optim.studies.records.runs import Records
 from keras_optim.studies.run import cluster, engine, runner
 from tests.helpers import ROOT
@@ -75,6 +74,7 @@ def assert_as_undisturbed(store, undisturbed):
 
 def start_command():
     command = [sys.executable, "-m", "keras_optim", "ablate", "--problem", SOURCE, "--extend", "0"]
+    command += ["--seeds", "3"]
     return subprocess.Popen(
         [*command, "--learning-rates", "0.01,0.1"], env={**os.environ, "PYTHONPATH": str(ROOT)}
     )
@@ -91,25 +91,19 @@ def test_two_copies_at_once_train_each_run_once(store, assert_as_undisturbed):
     assert not store.client.search_runs([result.records.experiment_id], run_view_type=2)
 
 
-def test_another_machine_waits_for_the_same_arm_only(store, monkeypatch):
-    monkeypatch.setattr(lease, "SETTLE_SECONDS", 0.02)
-    records, entered = Records(store, store.experiment_id(), None), []
+def test_a_run_that_another_machine_is_training_is_left_alone(store):
+    def study():
+        return studies.compare(
+            ["sgd", "adam"], linear_problem(), learning_rates=0.1, seeds=1, **QUIET
+        )
 
-    def enter(claims, owner):
-        with lease.Lease(records, claims, owner).held():
-            entered.append(owner)
-
-    with lease.Lease(records, ["adam", "sgd"], "first").held():
-        (waiting := threading.Thread(target=enter, args=(["sgd"], "second"))).start()
-        enter(["lion"], "third")
-        waiting.join(0.5)
-        assert entered == ["third"]
-    waiting.join()
-    assert entered == ["third", "second"]
-
-    with lease.Lease(records, ["sgd"], "silent").held():
-        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
-        enter(["sgd"], "heir")
+    theirs, ours = study().runs["run_id"]
+    for run_id in (theirs, ours):
+        store.client.update_run(run_id, "RUNNING")
+    store.client.set_tag(theirs, "keras_optim.machine", "elsewhere")
+    assert study().is_complete
+    stages = [store.client.get_run(each).info.lifecycle_stage for each in (theirs, ours)]
+    assert stages == ["active", "deleted"]
 
 
 def test_a_long_run_shows_while_it_trains(store, monkeypatch):
@@ -201,6 +195,9 @@ def test_ray_with_a_gpu_for_each_run_and_a_worker_killed(
 ):
     ray = pytest.importorskip("ray")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Without this file, Ray asks the metadata addresses of cloud providers where it is running.
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     ray.init(num_cpus=2, num_gpus=1, include_dashboard=False, _node_ip_address="127.0.0.1")
     gpus_free = []
 

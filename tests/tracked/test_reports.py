@@ -1,5 +1,6 @@
 """Reports and links, from a store whose runs have known values."""
 
+import html
 import json
 import os
 import re
@@ -70,7 +71,9 @@ def test_table_and_verdict_across_pages(store, known, monkeypatch):
     table = result.table
     assert list(table["val_loss"][:5]) == pytest.approx([2.1, 1.6, 2.1, 2.15, 2.6])
     assert list(table["diverged"]) == [0, 0, 0, 0, 0, 9]
-    assert result.advice == f"Use '{HOSTILE}' at a rate of 1e-2."
+    assert result.advice == (
+        f"Use '{HOSTILE}' at a rate of 1e-2. Its val_loss was 0.5 lower than that of 'base'."
+    )
     assert result.verdict == (
         f"By val_loss over 3 seeds, with each at its best rate, '{HOSTILE}' is better than 'base'; "
         "'hasty' is worse than 'base'; 'same' is equal to 'base' to within 0.021; 'unsure' is "
@@ -208,10 +211,11 @@ def test_a_study_in_which_nothing_finished_is_still_reported(store, capsys, stat
         studies.load("0000").best_optimizer()
 
 
-def test_a_released_store_still_opens():
-    """It holds one small ablation of format 1, beside the table that it gave then."""
-    fixtures = Path(__file__).parent / "stores"
-    shutil.unpack_archive(fixtures / "format-1.tar.xz", filter="data")
+FIXTURES = Path(__file__).parent / "stores"
+
+
+def released_study(name):
+    shutil.unpack_archive(FIXTURES / f"{name}.tar.xz", filter="data")
     try:
         Store("mlflow.db", create=False)
     except TrackingError as error:
@@ -221,10 +225,30 @@ def test_a_released_store_still_opens():
             subprocess.run(
                 [sys.executable, "-m", "mlflow", "db", "upgrade", "sqlite:///mlflow.db"], check=True
             )
-    expected = pd.read_csv(fixtures / "format-1.csv", index_col="arm")
+    return studies.load(tracking_uri="mlflow.db")
+
+
+def test_a_study_of_format_2_still_opens():
+    """The fixture holds a tuned comparison, beside the runs that it listed then."""
+    result, expected = released_study("format-2"), pd.read_csv(FIXTURES / "format-2.csv")
+    found = result.runs[expected.columns].replace("", np.nan)
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False)
+    best = result.table.loc["adam"]
+    assert best["best_setting"] == f"beta_2={result.best_optimizer('adam').beta_2}"
+    assert result.advice in html.unescape(result.save("report.html").read_text())
+
+
+def test_a_study_of_format_1_still_opens():
+    """The fixture holds a small ablation, beside the table that it gave then."""
+    expected = pd.read_csv(FIXTURES / "format-1.csv", index_col="arm")
     expected["outcome"] = expected["outcome"].replace("no detectable difference", "inconclusive")
-    result = studies.load(tracking_uri="mlflow.db")
-    kept = expected.drop(columns="steps_to_target")  # Its target was the worst arm's loss.
+    result = released_study("format-1")
+    # That release scored each seed at a rate that another seed chose, which is redone here.
+    for arm, losses in result.losses.items():
+        held_out = losses[np.roll(losses.argmin(axis=0), -1), range(losses.shape[1])]
+        assert held_out.mean() == pytest.approx(expected.loc[arm, "val_loss"])
+        assert result.table.loc[arm, "val_loss"] == pytest.approx(losses.mean(axis=1).min())
+    kept = expected.drop(columns=["steps_to_target", *expected.filter(regex="val_loss|differ")])
     pd.testing.assert_frame_equal(result.table[kept.columns], kept, check_dtype=False)
     assert list(result.curves("first").index) == [4, 8, 12]
     assert "corrects neither" in result.save("report.html").read_text()

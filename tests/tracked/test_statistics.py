@@ -8,7 +8,7 @@ from scipy import stats
 
 from keras_optim.studies.analysis import statistics
 from keras_optim.studies.plan import search, tuning
-from keras_optim.studies.plan.design import Point
+from keras_optim.studies.plan.design import LOOKS, Point
 
 pytestmark = pytest.mark.once
 
@@ -24,15 +24,15 @@ WORLDS = {
 }
 
 
-def pair_of_arms(random, world, seeds, factor):
+def pair_of_arms(random, world, factor):
     """An optimizer and its copy in other units. Each seed shifts both its loss and its optimum."""
     curve, noise = WORLDS[world]
     best = 10 ** random.uniform(-0.5, 0.5)
-    level, optimum = random.normal(0, [[0.3], [0.03]], (2, seeds))
+    level, optimum = random.normal(0, [[0.3], [0.03]], (2, 20))
 
     def arm(units):
         @functools.cache
-        def loss(rate, seed):
+        def loss(rate, seed, setting=0):
             x = np.log(rate * units / best) + optimum[seed]
             return curve(x) + level[seed] + noise * random.normal()
 
@@ -41,13 +41,18 @@ def pair_of_arms(random, world, seeds, factor):
     return arm(1), arm(factor), lambda rate: curve(np.log(rate / best))
 
 
-def follow(loss, make_search):
-    progress = search.Progress()
-    for request in make_search(progress):
+def advance(progress, loss, requests):
+    for request in requests:
         for point, seeds in request.items():
-            progress.scores[point] = np.array([loss(point.rate, seed) for seed in range(seeds)])
+            progress.scores[point] = np.array(
+                [loss(point.rate, seed, point.setting) for seed in range(seeds)]
+            )
             progress.learned.add(point)
     return progress.scores
+
+
+def follow(loss, make_search):
+    return advance(progress := search.Progress(), loss, make_search(progress))
 
 
 def searched(loss, seeds, start):
@@ -59,10 +64,25 @@ def on_grid(loss, seeds, centre):
     return follow(loss, lambda progress: search.listed(progress, 1, seeds, rates, 0))
 
 
-def interval(scores, seeds, allows_for_tuning=True):
-    arm, reference = (tuning.choose(each, seeds) for each in scores)
-    shortfalls = (arm.shortfall, reference.shortfall) if allows_for_tuning else (0, 0)
-    return statistics.Gap(arm.scores - reference.scores, True, shortfalls).interval()[1:]
+def interval(scores, allows_for_tuning=True, error_rate=statistics.ERROR_RATE):
+    arm, reference = (tuning.choose(each) for each in scores)
+    allowances = (arm.shortfall, reference.shortfall), arm.optimism - reference.optimism
+    gap = statistics.Gap(arm.scores - reference.scores, error_rate, *allowances * allows_for_tuning)
+    return gap.interval()[1:]
+
+
+def plain_interval(grids):
+    """Student's, where each seed is scored at the rate that was best for the next one."""
+
+    def held_out(scores):
+        table = np.array([each for each in scores.values() if np.isfinite(each).all()])
+        return table[np.roll(table.argmin(axis=0), -1), np.arange(table.shape[1])]
+
+    return statistics.Gap(held_out(grids[0]) - held_out(grids[1])).interval()[1:]
+
+
+def runs_in(scores):
+    return sum(len(each) for arm in scores for each in arm.values())
 
 
 @functools.cache
@@ -71,18 +91,16 @@ def simulate(world, seeds):
     random, rows = np.random.default_rng(0), []
     for repeat in range(REPEATS):
         factor, decade = [(1.3, 1), (1.7, 1), (1000, 1e-3)][repeat % 3]
-        first, copy, truth = pair_of_arms(random, world, seeds, factor)
+        first, copy, truth = pair_of_arms(random, world, factor)
         starts = 10.0 ** random.integers(-1, 1, 2) * [1, decade]
         ours = [searched(first, seeds, starts[0]), searched(copy, seeds, starts[1])]
         grid = [on_grid(first, seeds, 1), on_grid(copy, seeds, decade)]
         rows.append(
             {
-                "search": interval(ours, seeds),
-                "listed": interval(grid, seeds),
-                "plain grid": interval(grid, seeds, allows_for_tuning=False),
-                "regrets": [
-                    truth(tuning.choose(each[0], seeds).best.rate) for each in (ours, grid)
-                ],
+                "search": interval(ours),
+                "listed": interval(grid),
+                "plain grid": plain_interval(grid),
+                "regrets": [truth(tuning.choose(each[0]).best.rate) for each in (ours, grid)],
                 "cost": sum(map(len, ours[0].values())) / (7 * seeds),
             }
         )
@@ -120,21 +138,97 @@ def test_a_true_difference_is_found_as_often_as_on_a_grid(world, seeds):
     ours, grid = (simulate(world, seeds)[way] * [-1, 1] for way in ("search", "plain grid"))
     power = np.mean(ours < np.quantile(grid, 0.8))
     print(world, seeds, f"power {power:.2f}")
-    if (world, seeds) == ("cliff", 3):
-        pytest.xfail("Six rates leave much to gain before a cliff, and the interval says so.")
     assert power > 0.76  # The grid's own share is known to within about 0.03.
 
 
 @every_world
 @few_and_many
-def test_the_search_matches_the_grid_in_half_the_runs(world, seeds):
+def test_the_search_takes_half_the_runs_of_the_grid(world, seeds):
+    assert simulate(world, seeds)["cost"].mean() <= 0.5
+
+
+hidden_by_noise = pytest.mark.xfail(strict=True, reason="Twice the runs choose a little better.")
+
+
+@pytest.mark.parametrize(
+    "world", [pytest.param(w, marks=[hidden_by_noise] * (w == "level")) for w in WORLDS]
+)
+@few_and_many
+def test_the_search_finds_as_good_a_rate_as_the_grid(world, seeds):
     results = simulate(world, seeds)
     ours, grid = np.nanmean(results["regrets"], axis=0)
     print(world, seeds, f"regret {ours:.3f} against {grid:.3f}, cost {results['cost'].mean():.2f}")
-    assert results["cost"].mean() <= 0.5
-    if world == "level":
-        pytest.xfail("Where noise hides the curve, twice the runs choose a little better.")
     assert ours < grid + 0.03 * WORLDS[world][1]  # The simulation's own error.
+
+
+@functools.cache
+def simulate_adding_seeds(world):
+    """Each study's intervals and runs at every look, and those of the same with ten fixed seeds."""
+    random, rows = np.random.default_rng(1), []
+    for repeat in range(REPEATS):
+        factor, decade = [(1.3, 1), (1.7, 1), (1000, 1e-3)][repeat % 3]
+        *losses, _ = pair_of_arms(random, world, factor)
+        starts = 10.0 ** random.integers(-1, 1, 2) * [1, decade]
+        fixed = [searched(loss, 10, start) for loss, start in zip(losses, starts, strict=True)]
+        scores = [searched(loss, 3, start) for loss, start in zip(losses, starts, strict=True)]
+        looks = []
+        for seeds in LOOKS:
+            for loss, own in zip(losses, scores, strict=True):
+                progress = search.Progress(own)
+                advance(progress, loss, search.deepen(progress, seeds, True) if seeds > 3 else ())
+            rate = statistics.error_rate_at(seeds, adds_seeds=True)
+            looks.append([*interval(scores, error_rate=rate), runs_in(scores)])
+        rows.append([*looks, [*interval(fixed), runs_in(fixed)]])
+    return np.array(rows)[:, :-1], np.array(rows)[:, -1]
+
+
+def settled(looks, difference):
+    """The share of studies that find the difference at some look, and their mean number of runs."""
+    is_found = (looks[..., 0] + difference > 0) | (looks[..., 1] + difference < 0)
+    last = np.where(is_found.any(axis=1), is_found.argmax(axis=1), -1)
+    return is_found.any(axis=1).mean(), looks[np.arange(len(looks)), last, 2].mean()
+
+
+@every_world
+def test_looking_again_and_again_does_not_raise_the_error_rate(world):
+    share, _ = settled(simulate_adding_seeds(world)[0], 0.0)
+    print(world, f"called different {share:.1%}")
+    assert share <= 0.075
+
+
+def test_looks_that_each_allow_for_5_percent_are_caught():
+    differences = np.random.default_rng(0).normal(size=(4000, 10))
+
+    def share(error_rate):
+        ends = [
+            [statistics.Gap(d[:n], error_rate(n)).interval() for n in LOOKS] for d in differences
+        ]
+        return np.mean([any(e.low > 0 or e.high < 0 for e in looks) for looks in ends])
+
+    assert share(lambda seeds: statistics.error_rate_at(seeds, True)) < 0.056
+    assert share(lambda _: statistics.ERROR_RATE) > 0.1
+
+
+@every_world
+def test_adding_seeds_finds_what_ten_fixed_seeds_find_in_fewer_runs(world):
+    looks, fixed = simulate_adding_seeds(world)
+    difference = np.quantile(-fixed[:, 0], 0.8)
+    power, runs = settled(looks, difference)
+    print(world, f"power {power:.2f} for 0.80, runs {runs:.0f} for {fixed[:, 2].mean():.0f}")
+    assert power > 0.76  # The fixed seeds' own share is known to within about 0.03.
+    assert runs < 0.8 * fixed[:, 2].mean()
+
+
+def test_an_arm_with_many_idle_settings_is_seldom_called_better():
+    random, intervals = np.random.default_rng(2), []
+    for _ in range(REPEATS):
+        tuned, plain, _ = pair_of_arms(random, "level", 1.0)
+        many = follow(tuned, lambda progress: search.listed(progress, 12, 10, [1.0], 0))
+        one = follow(plain, lambda progress: search.listed(progress, 1, 10, [1.0], 0))
+        intervals.append([interval([many, one], allows) for allows in (True, False)])
+    allowed, plain = map(called_different, np.moveaxis(intervals, 1, 0))
+    print(f"{allowed:.1%}, and {plain:.1%} without the allowance")
+    assert allowed <= 0.075 < plain
 
 
 def test_the_search_looks_past_a_plateau_at_chance():
@@ -147,14 +241,14 @@ def test_the_search_looks_past_a_plateau_at_chance():
     for request in search.adaptive(progress, 1, 1, 1e-2):
         progress.scores |= {point: np.array([loss(point.rate)]) for point in request}
         progress.learned |= {point for point in request if loss(point.rate) < 0.6}
-    assert tuning.choose(progress.scores, 1).best.rate == 1e-5
+    assert tuning.choose(progress.scores).best.rate == 1e-5
 
 
 @pytest.mark.parametrize(
-    ("loss", "edge"), [(lambda rate, _: 1 / rate, 1), (lambda rate, _: rate, -1)]
+    ("loss", "edge"), [(lambda rate, *_: 1 / rate, 1), (lambda rate, *_: rate, -1)]
 )
 def test_a_search_that_never_turns_stops_at_an_edge(loss, edge):
-    choice = tuning.choose(searched(loss, 3, 1.0), 3)
+    choice = tuning.choose(searched(loss, 3, 1.0))
     assert (choice.best.rate, choice.edge) == (10.0 ** (edge * search.REACH), edge)
 
 
@@ -162,10 +256,12 @@ def scores_of(table):
     return {Point(0, 10.0**power): np.array(row) for power, row in enumerate(table)}
 
 
-def test_choosing_does_not_flatter_the_loss():
+def test_the_optimism_of_choosing_is_estimated():
+    """All rates are equal, so the whole lead of the best one is luck."""
     losses = np.random.default_rng(0).normal(size=(2000, 7, 3))
-    assert losses.mean(axis=2).min(axis=1).mean() < -0.7
-    assert abs(np.mean([tuning.choose(scores_of(each), 3).scores for each in losses])) < 0.05
+    choices = [tuning.choose(scores_of(each)) for each in losses]
+    assert np.mean([each.scores for each in choices]) < -0.7
+    assert abs(np.mean([each.scores.sum() + each.optimism for each in choices])) < 0.15
 
 
 def test_without_tuning_the_interval_is_scipys_paired_one():
@@ -190,9 +286,9 @@ def test_seeds_that_agree_on_one_example_prove_nothing():
 
 
 def test_a_rate_with_one_diverged_seed_is_never_chosen():
-    choice = tuning.choose(scores_of([[2.0, 3.0], [0.1, np.nan]]), 2)
+    choice = tuning.choose(scores_of([[2.0, 3.0], [0.1, np.nan]]))
     assert (choice.best.rate, list(choice.scores)) == (1, [2, 3])
-    assert tuning.choose(scores_of(np.full((2, 2), np.nan)), 2) is None
+    assert tuning.choose(scores_of(np.full((2, 2), np.nan))) is None
 
 
 def test_the_working_range_is_unbroken():

@@ -46,8 +46,8 @@ def test_controls_sweeps_and_what_is_stored(store):
     params = runs["first beta_2=0.99 5e-2 s1"].data.params
     keys = ("bias_correction", "beta_2", "learning_rate", "seed")
     assert [params[key] for key in keys] == ["first", "0.99", "0.05", "1"]
-    featured = result.featured_runs()[result.best_arm]
-    assert [each.path for each in store.client.list_artifacts(featured)] == ["figure.png"]
+    verdict = result.links()["Verdict"].split("runs/")[1][:32]
+    assert [each.path for each in store.client.list_artifacts(verdict)] == ["figure.png"]
     assert result.figure_path.stat().st_size > 10_000
     pd.testing.assert_frame_equal(studies.load(result.design.study[:6]).table, table)
 

@@ -1,8 +1,10 @@
 """What one arm's runs say, before it is compared with any other."""
 
+import collections
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,31 +17,40 @@ MISSING = Record("", "missing", {})
 
 
 class ArmRuns:
-    def __init__(self, design: Design, name: str, stored: Mapping[Trial, Record]) -> None:
+    def __init__(
+        self, design: Design, name: str, stored: Mapping[Trial, Record], only: Any = None
+    ) -> None:
+        """`only` holds the points to look at, if not all of them are needed."""
         self.name = name
         self.entry = design.arms[name]
-        self.records = {trial: stored.get(trial, MISSING) for trial in design.trials(name)}
-        self._judging, self._seeds = design.judging, design.seeds
-        self.scores = {
-            point: np.array([self.at(point, seed).score(design.judging) for seed in range(seeds)])
-            for point, seeds in self.entry.tried.items()
-        }
-        self.choice = tuning.choose(self.scores, design.seeds)
+        trials = (each for each in design.trials(name) if only is None or each.point in only)
+        self.records = {trial: stored.get(trial, MISSING) for trial in trials}
+        scores = collections.defaultdict(list)
+        for trial, record in self.records.items():
+            scores[trial.point].append(record.score(design.judging))
+        self.scores = {point: np.array(each) for point, each in scores.items()}
+        self.choice = tuning.choose(self.scores)
         self.setting = self.choice.best.setting if self.choice else 0
         #: The rates that were tried with the best setting.
         self.rates = sorted(point.rate for point in self.scores if point.setting == self.setting)
 
     def trial(self, point: Point, seed: int) -> Trial:
-        return Trial(self.name, point.rate, seed, point.setting)
+        return Trial(self.name, point.rate, seed, point.setting, False, point in self.entry.stopped)
 
     def at(self, point: Point, seed: int) -> Record:
         return self.records.get(self.trial(point, seed), MISSING)
 
     @functools.cached_property
     def scored(self) -> dict[Trial, Record]:
-        """For each seed, the run that the arm's figures come from."""
-        points = self.choice.held_out if self.choice else []
-        return {self.trial(point, seed): self.at(point, seed) for seed, point in enumerate(points)}
+        """The runs that the arm's figures come from: those at its best rate and setting."""
+        return {
+            t: r for t, r in self.records.items() if self.choice and t.point == self.choice.best
+        }
+
+    def initial(self, metric: str) -> dict[int, float]:
+        """The untrained model's figure for each seed."""
+        key = "initial_" + ("val_loss" if metric == "loss" else metric.replace("test_", "val_", 1))
+        return {t.seed: r.metrics[key] for t, r in self.records.items() if key in r.metrics}
 
     def values(self, metric: str) -> np.ndarray:
         key = "epoch_loss" if metric == "loss" else metric
@@ -51,8 +62,10 @@ class ArmRuns:
     def by_rate(self, metric: str) -> pd.DataFrame:
         """Rates by seeds, with the best setting. NaN unless the run finished."""
         points = [Point(self.setting, rate) for rate in self.rates]
-        rows = [[self.at(p, seed).value(metric) for seed in range(self._seeds)] for p in points]
-        return pd.DataFrame(rows, self.rates, range(self._seeds), dtype=float)
+        seeds = range(max(self.entry.tried.values(), default=0))
+        runs = [[self.at(point, seed) for seed in seeds] for point in points]
+        rows = [[r.value(metric) if r.state == "finished" else None for r in row] for row in runs]
+        return pd.DataFrame(rows, self.rates, seeds, dtype=float)
 
     @functools.cached_property
     def curve(self) -> tuning.Curve | None:

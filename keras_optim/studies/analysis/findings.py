@@ -2,23 +2,24 @@
 
 import functools
 import math
+import shlex
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from keras_optim.studies.analysis import collapse, statistics, verdict
+from keras_optim.studies.analysis import (
+    advice,
+    collapse,
+    comparison,
+    importance,
+    statistics,
+    verdict,
+)
 from keras_optim.studies.analysis.arms import ArmRuns
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan.design import RATE, Point, Trial, rate_text
-from keras_optim.studies.records.runs import Records
-
-#: Unless a margin is given, arms are equal to within this share of the reference's figure.
-MARGIN = 0.01
-#: A difference below this share of the figure is float32 rounding.
-ROUNDING = 1e-5
-#: What is left of a shortfall when the search has five seeds or more, and so more rates.
-_FINER_SEARCH = 0.25
+from keras_optim.studies.records.runs import Record, Records
 
 
 class Findings:
@@ -45,7 +46,7 @@ class Findings:
             ranked, key=lambda arm: self.judging.sign * arm.mean(self.judging.monitor)
         )
         leader = next(iter(self._ranked), None)
-        self._trained, self._collapsed = collapse.fates(list(self.arms.values()), leader)
+        self._trained, self.collapsed = collapse.fates(list(self.arms.values()), leader)
 
     # The runs
 
@@ -66,19 +67,21 @@ class Findings:
     def runs(self) -> pd.DataFrame:
         rows = []
         for name, arm in self.arms.items():
-            brief = self.design.step_size_trial(name)
-            extra = {brief: self._stored[brief]} if brief.is_brief and brief in self._stored else {}
-            for trial, record in (arm.records | extra).items():
+            for trial, record in (arm.records | self._brief(name)).items():
                 row = {"arm": name, "learning_rate": trial.learning_rate, "seed": trial.seed}
                 row |= {"setting": arm.entry.settings[trial.setting].label}
                 row |= {"state": "first steps" if trial.is_brief else record.state}
-                row |= {"collapsed": trial in self._collapsed}
+                row |= {"collapsed": trial in self.collapsed}
                 row |= {
                     key: record.value(key) for key in ("epoch_loss", *self.metrics) if key != "loss"
                 }
                 row |= {"update_norm_peak": record.metrics.get("update_norm_peak")}
                 rows.append(row | {"run_id": record.run_id or None, "error": record.error})
         return pd.DataFrame(rows, columns=None if rows else ["arm", "state", "collapsed"])
+
+    def _brief(self, arm: str) -> dict[Trial, Record]:
+        trial = self.design.step_size_trial(arm)
+        return {trial: self._stored[trial]} if trial.is_brief and trial in self._stored else {}
 
     def history(self, trial: Trial, metric: str) -> pd.Series:
         """The values of a metric by step, in the run of one `trial`."""
@@ -91,7 +94,7 @@ class Findings:
         return pd.DataFrame({t.seed: self.history(t, metric) for t in trials if t in self._stored})
 
     def curves(self, arm: str, metric: str = "val_loss", rate: float | None = None) -> pd.DataFrame:
-        """Steps by seeds: at `rate`, or else for the runs that the arm's figures come from."""
+        """Steps by seeds: at `rate`, or else at the arm's best rate."""
         runs = self.arms[arm]
         if rate is None:
             return self._frame(list(runs.scored), metric)
@@ -103,9 +106,9 @@ class Findings:
         trial = self.design.step_size_trial(arm)
         return self.history(trial, metric) if trial in self._stored else pd.Series(dtype=float)
 
-    def step_size_runs(self) -> list[str]:
+    def step_size_runs(self) -> dict[str, str]:
         trials = map(self.design.step_size_trial, self.arms)
-        return [self._stored[trial].run_id for trial in trials if trial in self._stored]
+        return {trial.arm: self._stored[trial].run_id for trial in trials if trial in self._stored}
 
     def featured_runs(self) -> dict[str, str]:
         """For each arm, the ID of its first seed's run at its best rate, or else at its lowest."""
@@ -125,7 +128,7 @@ class Findings:
         """The rates where a run with the arm's best setting "diverged", "failed" or "collapsed"."""
         runs = self.arms[arm]
         own = {t: r for t, r in runs.records.items() if t.setting == runs.setting}
-        lost = {trial.learning_rate: "collapsed" for trial in own if trial in self._collapsed}
+        lost = {trial.learning_rate: "collapsed" for trial in own if trial in self.collapsed}
         return lost | {
             t.learning_rate: r.state for t, r in own.items() if r.state in ("diverged", "failed")
         }
@@ -141,9 +144,7 @@ class Findings:
 
     def initial(self, metric: str) -> float:
         """The untrained model's figure, averaged over seeds."""
-        key = "initial_" + ("val_loss" if metric == "loss" else metric.replace("test_", "val_", 1))
-        records = (each for arm in self.arms.values() for each in arm.records.items())
-        by_seed = {t.seed: record.metrics[key] for t, record in records if key in record.metrics}
+        by_seed = {k: v for arm in self.arms.values() for k, v in arm.initial(metric).items()}
         return float(pd.Series(by_seed, dtype=float).sort_index().mean())
 
     @functools.cached_property
@@ -152,25 +153,28 @@ class Findings:
 
     # The comparison
 
-    def _gap(self, arm: str, reference: str, comparisons: int) -> statistics.Gap | None:
-        ours, theirs, metric = self.arms[arm], self.arms[reference], self.judging.reported
-        if not (ours.choice and theirs.choice):
-            return None
-        rows = ours.mean("rows_in_test" if metric.startswith("test_") else "rows_in_validation")
-        return statistics.Gap(
-            self.judging.sign * (ours.values(metric) - theirs.values(metric)),
-            ours.choice.was_tuned or theirs.choice.was_tuned,
-            (ours.choice.shortfall, theirs.choice.shortfall),
-            comparisons,
-            grain=1 / rows if "acc" in metric and rows > 0 else 0.0,
+    def _compare(self, arm: str, other: str, count: int | None = None) -> comparison.Comparison:
+        return comparison.compare(
+            self.design, self.arms[arm], self.arms[other], self._margin, count
         )
 
     def difference(self, arm: str, reference: str, comparisons: int = 1) -> statistics.Interval:
         """One arm's figure minus another's, with an interval that allows for `comparisons` such."""
-        if (gap := self._gap(arm, reference, comparisons)) is None:
-            return statistics.UNKNOWN
-        mean, *ends = (self.judging.sign * each for each in gap.interval())
-        return statistics.Interval(mean, *sorted(ends))
+        return self._compare(arm, reference, comparisons).difference
+
+    @functools.cached_property
+    def importance(self) -> pd.DataFrame:
+        """For each arm and tuned option: its `effect` on the monitor, and whether it `mattered`.
+
+        It did if the effect exceeds both 1% of the arm's figure and twice the seeds' spread.
+        """
+        rows = []
+        for arm in self._ranked:
+            values = arm.values(self.judging.monitor)
+            noise = max(2 * np.std(values), comparison.MARGIN * abs(values.mean()))
+            effects = importance.effects(arm.entry.settings, arm.scores)
+            rows += [(arm.name, option, size, size > noise) for option, size in effects.items()]
+        return pd.DataFrame(rows, columns=["arm", "option", "effect", "mattered"])
 
     @functools.cached_property
     def target(self) -> float:
@@ -207,34 +211,39 @@ class Findings:
         for metric in self.metrics:
             columns += [metric, f"{metric}_low", f"{metric}_high"] if metric in judged else [metric]
         columns += ["difference", "difference_low", "difference_high", "outcome", "margin"]
-        columns += ["seeds_needed", "steps_to_target", "seconds_to_target", "seconds_per_step"]
+        columns += [
+            "seeds",
+            "seeds_needed",
+            "steps_to_target",
+            "seconds_to_target",
+            "seconds_per_step",
+        ]
         columns += ["state_bytes", "lowest_working_rate", "highest_working_rate"]
-        columns += ["runs", "diverged", "collapsed", "failed"]
+        columns += ["runs", "stopped", "diverged", "collapsed", "failed"]
         rows = [self._row(arm) for arm in self.arms.values()]
         return pd.DataFrame(rows, pd.Index(list(self.arms), name="arm"), columns)
 
     def _row(self, arm: ArmRuns) -> dict[str, Any]:
         reference = self.design.reference(arm.name)
         row: dict[str, Any] = {"reference": reference, "best_setting": "", "on_edge": False}
-        row |= {"runs": len(arm.records), "collapsed": len(self._collapsed & arm.records.keys())}
-        row |= {state: arm.count(state) for state in ("diverged", "failed")}
+        row |= {"runs": len(arm.records | self._brief(arm.name)), "seeds": len(arm.scored)}
+        row |= {"collapsed": len(self.collapsed & arm.records.keys())}
+        row |= {state: arm.count(state) for state in ("stopped", "diverged", "failed")}
         if not (arm.choice and arm.curve):
             has_ended = arm.records and not arm.count("failed") + arm.count("missing")
-            return row | {"outcome": "diverged" if has_ended else ""}
+            is_unscored = arm.count("finished") and not arm.count("diverged")
+            return row | {"outcome": ("no figure" if is_unscored else "diverged") * bool(has_ended)}
 
         for metric in self.metrics:
-            estimate = statistics.estimate(arm.values(metric), arm.choice.was_tuned)
+            estimate = statistics.estimate(arm.values(metric))
             row |= dict(zip((metric, f"{metric}_low", f"{metric}_high"), estimate, strict=True))
         monitor = self.judging.monitor
         improvement = self.judging.sign * (self.initial(monitor) - row[monitor])
         low, high = statistics.working_range(arm.curve.rises, arm.curve.best, improvement)
         steps = self._steps_to_target(arm)
-        # The median leaves out whichever run paid for compiling.
-        pace = (
-            pd.Series([each.value("seconds_per_step") for each in arm.records.values()])
-            .dropna()
-            .median()
-        )
+        # Other work on the machine can only slow a run down, so the fastest tells the cost.
+        same = (run for trial, run in arm.records.items() if trial.setting == arm.setting)
+        pace = pd.Series([each.value("seconds_per_step") for each in same]).min()
         row |= {
             "best_rate": arm.choice.best.rate,
             "best_setting": arm.entry.settings[arm.setting].label,
@@ -250,44 +259,33 @@ class Findings:
         return row if arm.name == reference else row | self._comparison(arm.name, reference)
 
     def _comparison(self, arm: str, reference: str) -> dict[str, Any]:
-        design, metric = self.design, self.judging.reported
-        comparisons = len(design.arms) - len({entry.group for entry in design.arms.values()})
-        if (gap := self._gap(arm, reference, comparisons)) is None:
-            return {}
+        found = self._compare(arm, reference)
         names = ("difference", "difference_low", "difference_high")
-        row: dict[str, Any] = dict(
-            zip(names, self.difference(arm, reference, comparisons), strict=True)
-        )
-        if design.seeds < 2:
-            return row
-        figure = self.arms[reference].mean(metric)
-        improvement = abs(self.initial(metric) - figure)
-        # A model that fits its data exactly ends in rounding, which is far above its own loss.
-        rounding = float(np.fmax(ROUNDING * abs(figure), ROUNDING**2 * improvement))
-        usual = max(MARGIN * float(np.fmin(abs(figure), improvement)), rounding)
-        margin = usual if self._margin is None else self._margin
-        outcome = gap.outcome(margin, rounding)
-        # An arm whose best rate lies on an edge may do any amount better beyond it.
-        open_ended = {"worse": [arm], "better": [reference]}.get(outcome, [arm, reference])
-        if any(choice and choice.edge for choice in map(self.choices.get, open_ended)):
-            outcome = "inconclusive"
-        if outcome == "inconclusive":
-            finer = 1.0 if design.learning_rates or design.seeds >= 5 else _FINER_SEARCH
-            row["seeds_needed"] = gap.seeds_needed(margin, finer)
-            if math.isinf(row["seeds_needed"]) and math.isfinite(gap.seeds_needed(margin, finer=0)):
-                row["seeds_needed"] = math.nan
-        return row | {"outcome": outcome, "margin": margin}
+        return found._asdict() | dict(zip(names, found.difference, strict=True))
 
     # The conclusion
 
+    @functools.cached_property
+    def _recommendation(self) -> advice.Recommendation | None:
+        names = [arm.name for arm in self._ranked]
+        return advice.recommend(self.design, names, self._compare) if names else None
+
     @property
     def best_arm(self) -> str | None:
-        """The best on validation, unless it is shown to be no better than its reference."""
-        for arm in self._ranked:
-            row = self.table.loc[arm.name]
-            if row["outcome"] != "worse":
-                return str(row["reference"]) if row["outcome"] == "equal" else arm.name
-        return None
+        """The reference, unless another arm is shown to be better. Then the best of those."""
+        return self._recommendation and self._recommendation.arm
+
+    @property
+    def command(self) -> str:
+        """What reproduces these findings, with the margin and target that they were read with."""
+        given = {"margin": self._margin, "target": self._target}
+        changed = {k: v for k, v in given.items() if v != getattr(self.judging, k)}
+        if not changed or self.design.command.startswith("keras-optim "):
+            flags = [shlex.quote(f"--{name}={value}") for name, value in changed.items()]
+            return " ".join([self.design.command, *flags])
+        changed |= {"study": self.design.study, "tracking_uri": self.records.store.address}
+        listed = ", ".join(f"{name}={value!r}" for name, value in changed.items())
+        return f"{self.design.command}\nkeras_optim.studies.load({listed})"
 
     def code(self, arm: str) -> str:
         """Python that makes the arm's optimizer, tuned. Empty for a study of format 1."""
@@ -312,6 +310,6 @@ class Findings:
     @property
     def advice(self) -> str:
         """Which arm to use, and how sure that is."""
-        if not self.is_complete or self.failures or (arm := self.best_arm) is None:
+        if not self.is_complete or self.failures or self._recommendation is None:
             return ""
-        return verdict.advice(arm, self.table)
+        return advice.text(self.design, self._recommendation, self.table)

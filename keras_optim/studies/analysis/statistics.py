@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-CONFIDENCE = 0.95
-#: The correlation between neighbouring seeds' scores that choosing can cause, by simulation.
-NEIGHBOUR_CORRELATION = 0.15
+from keras_optim.studies.plan.design import LOOKS
+
+#: How often a copy of an optimizer may be called different from it.
+ERROR_RATE = 0.05
+#: A study that adds seeds splits that between each of its early looks and its last.
+EARLY_LOOK, LAST_LOOK = 0.002, 0.046
 MOST_SEEDS = 1000
 
 
@@ -21,47 +24,51 @@ class Interval(NamedTuple):
 UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 
-def _margin(
-    spread: float, seeds: np.ndarray | int, was_tuned: bool, comparisons: int
-) -> np.ndarray:
-    """Student's, widened so that all `comparisons` hold together."""
-    # Correlation both adds to the variance of the mean and hides some of the sample's.
-    shared = 2 * NEIGHBOUR_CORRELATION * was_tuned
-    inflation = (1 + shared) / (1 - shared / (seeds - 1))
-    quantile = special.stdtrit(seeds - 1, 1 - (1 - CONFIDENCE) / 2 / comparisons)
-    return quantile * spread * np.sqrt(inflation / seeds)
+def _half_width(spread: float, seeds: np.ndarray | int, error_rate: float) -> np.ndarray:
+    """Of Student's interval."""
+    return special.stdtrit(seeds - 1, 1 - error_rate / 2) * spread / np.sqrt(seeds)
 
 
-def estimate(values: np.ndarray, was_tuned: bool) -> Interval:
+def estimate(values: np.ndarray) -> Interval:
     mean = float(np.mean(values))
     if len(values) < 2:
         return Interval(mean, math.nan, math.nan)
-    margin = float(_margin(np.std(values, ddof=1), len(values), was_tuned, 1))
-    return Interval(mean, mean - margin, mean + margin)
+    half = float(_half_width(np.std(values, ddof=1), len(values), ERROR_RATE))
+    return Interval(mean, mean - half, mean + half)
+
+
+def error_rate_at(seeds: int, adds_seeds: bool) -> float:
+    return (LAST_LOOK if seeds >= LOOKS[-1] else EARLY_LOOK) if adds_seeds else ERROR_RATE
 
 
 class Gap(NamedTuple):
     """One arm's scores minus its reference's, paired by seed. Lower is better."""
 
     differences: np.ndarray
-    was_tuned: bool = False
+    error_rate: float = ERROR_RATE
     #: How much the arm, and how much its reference, might gain from a finer search.
     shortfalls: tuple[float, float] = (0.0, 0.0)
-    comparisons: int = 1
+    #: By how much more the arm's scores were flattered by its choice than its reference's, in all.
+    optimism: float = 0.0
     #: The steps in which the metric moves, as accuracy does by one example.
     grain: float = 0.0
 
-    def _noise(self, seeds: np.ndarray | int) -> np.ndarray:
+    def _widths(self, seeds: np.ndarray | int, finer: float = 1.0) -> list[np.ndarray]:
+        """How far the interval would reach below and above the mean."""
         # Seeds that agree to the last example are no proof that all others would.
         spread = max(np.std(self.differences, ddof=1), self.grain / math.sqrt(6))
-        return _margin(spread, seeds, self.was_tuned, self.comparisons)
+        noise = _half_width(spread, seeds, self.error_rate)
+        return [
+            np.hypot(np.hypot(noise, finer * shortfall), max(side * self.optimism, 0) / seeds)
+            for side, shortfall in zip((-1, 1), self.shortfalls, strict=True)
+        ]
 
     def interval(self) -> Interval:
         mean, seeds = float(np.mean(self.differences)), len(self.differences)
         if seeds < 2:
             return Interval(mean, math.nan, math.nan)
-        below, above = np.hypot(self._noise(seeds), self.shortfalls).tolist()
-        return Interval(mean, mean - below, mean + above)
+        below, above = self._widths(seeds)
+        return Interval(mean, mean - float(below), mean + float(above))
 
     def outcome(self, margin: float, rounding: float = 0.0) -> str:
         """A difference of no more than `rounding` is none, however consistent it is."""
@@ -74,7 +81,7 @@ class Gap(NamedTuple):
         """The fewest that would settle it if mean and spread held, and shortfalls shrank so."""
         mean = float(np.mean(self.differences))
         seeds = np.arange(len(self.differences) + 1, max(MOST_SEEDS, len(self.differences)) + 2)
-        below, above = (np.hypot(self._noise(seeds), finer * each) for each in self.shortfalls)
+        below, above = self._widths(seeds, finer)
         low, high = mean - below, mean + above
         is_settled = (low > 0) | (high < 0) | ((-margin <= low) & (high <= margin))
         return float(seeds[is_settled.argmax()]) if is_settled.any() else math.inf

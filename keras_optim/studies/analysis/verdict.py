@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from keras_optim.studies.analysis.statistics import MOST_SEEDS
-from keras_optim.studies.plan.design import Design, rate_text
+from keras_optim.studies.plan.design import DEFAULTS, Design, rate_text
 
 _MOST_NAMED = 5
 
@@ -16,15 +16,15 @@ def _joined(items: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _names(names: Iterable[str]) -> str:
-    quoted = [f"'{name}'" for name in names]
-    if len(quoted) > _MOST_NAMED:
-        quoted[_MOST_NAMED - 1 :] = [f"{len(quoted) - _MOST_NAMED + 1} more"]
-    return _joined(quoted)
+def quoted(names: Iterable[str]) -> str:
+    shown = [f"'{name}'" for name in names]
+    if len(shown) > _MOST_NAMED:
+        shown[_MOST_NAMED - 1 :] = [f"{len(shown) - _MOST_NAMED + 1} more"]
+    return _joined(shown)
 
 
 def _are(names: pd.Index) -> str:
-    return f"{_names(names)} {'is' if len(names) == 1 else 'are'}"
+    return f"{quoted(names)} {'is' if len(names) == 1 else 'are'}"
 
 
 def _obstacle(row: pd.Series, edges: Mapping[str, int]) -> str:
@@ -58,7 +58,7 @@ def _clauses(table: pd.DataFrame, edges: Mapping[str, int]) -> list[str]:
                 ending = f"{outcome} than {against}"
             clauses.append(f"{_are(rows.index)} {ending}")
     if len(names := table.index[table["outcome"] == "diverged"]):
-        clauses.append(f"{_names(names)} diverged at every rate")
+        clauses.append(f"{quoted(names)} diverged at every rate")
     return clauses
 
 
@@ -71,23 +71,33 @@ def text(
     """`failing` has the rates at which one arm lost a run although another trains there."""
     if failed := table["failed"].sum():
         return f"No verdict: {failed} runs failed, so fix the cause and run it again."
-    if design.seeds < 2:
-        return "No verdict: one seed can't tell a difference from chance."
-    listed = {tuple(design.listed_rates(arm)) for arm in design.arms}
+    if len(names := table.index[table["outcome"] == "no figure"]):
+        return f"No verdict: {design.judging.monitor} of {quoted(names)} is NaN, but not the loss."
+    counts = sorted(set(table["seeds"]) - {0}) or [design.first_seeds]
+    if counts[0] < 2 or (design.ran_out_of_time and not table["runs"].all()):
+        return "No verdict: " + (
+            "time ran out before each arm had two seeds."
+            if design.ran_out_of_time
+            else "one seed can't tell a difference from chance."
+        )
+    seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    tuned = (arm for arm in design.arms if not (design.has_one_arm and arm == DEFAULTS))
+    listed = {tuple(design.listed_rates(arm)) for arm in tuned}
     if fixed := [each[0] for each in listed if len(each) == 1]:
         rates = (
             f"at a rate of {rate_text(fixed[0])}" if len(listed) == 1 else "among the rates tried"
         )
     else:
-        rates = "among the rates tried" if edges else "with each at its best rate"
+        best = "once it is tuned" if design.has_one_arm else "with each at its best rate"
+        rates = "among the rates tried" if edges else best
     sentences = [
-        f"By {design.judging.reported} over {design.seeds} seeds, {rates}, "
-        f"{'; '.join(_clauses(table, edges))}."
+        f"By {design.judging.reported} over {seeds} seeds, {rates}, "
+        f"{'; '.join(_clauses(table, edges)) or 'the reference diverged'}."
     ]
     for side, end in ((-1, "lowest"), (1, "highest")):
         if names := [name for name, edge in edges.items() if edge == side]:
             sentences.append(
-                f"{_names(names)} did best at the {end} rate tried, so a better one may lie beyond."
+                f"{quoted(names)} did best at the {end} rate tried, so a better one may lie beyond."
             )
     for other in list(dict.fromkeys(other for _, other in failing))[:_MOST_NAMED]:
         lost = {arm: rates for (arm, trainer), rates in failing.items() if trainer == other}
@@ -96,23 +106,6 @@ def text(
         sentences.append(f"{_joined(shown)}, where '{other}' trains.")
     if collapsed := table["collapsed"].sum():
         sentences.append(f"{collapsed} of {table['runs'].sum()} runs collapsed to chance.")
+    if design.ran_out_of_time:
+        sentences.append("Time ran out. The same study with more minutes goes on from here.")
     return " ".join(sentences)
-
-
-def advice(arm: str, table: pd.DataFrame) -> str:
-    row = table.loc[arm]
-    use = " ".join(
-        filter(
-            None,
-            (
-                f"Use '{arm}' at a rate of {rate_text(row.best_rate)}",
-                row.best_setting and f"with {row.best_setting}",
-            ),
-        )
-    )
-    if row.outcome == "inconclusive":
-        return f"{use}. It led, but is not shown to be better than '{row.reference}'."
-    rivals = table[(table["reference"] == arm) & (table["outcome"] == "inconclusive")]
-    if len(rivals):
-        return f"{use}. It led, but is not shown to be better than {_names(rivals.index)}."
-    return f"{use}."

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 import keras_optim
 from keras_optim import checks
 from keras_optim.interop import keras_internals
+from keras_optim.modifiers import MODIFIERS
 from keras_optim.optimizers import BY_NAME
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan.design import MEANINGS, parse_value
@@ -20,39 +21,17 @@ from keras_optim.studies.plan.design import MEANINGS, parse_value
 MOST_ARMS = 100
 
 
-class Decay(NamedTuple):
-    #: The multiple of the rate at each of the updates `t`, in a run of `n`.
-    shape: Callable[[np.ndarray, int], np.ndarray]
-    #: The schedule that does the same, and its arguments after the rate.
-    schedule: str
-    arguments: Callable[[int], tuple[Any, ...]]
-
-
-_KERAS = "keras.optimizers.schedules"
-SCHEDULES = {
-    "step": Decay(
-        lambda t, n: 0.5 ** (t // math.ceil(n / 5)),
-        "keras_optim.schedules.step_decay",
-        lambda n: (math.ceil(n / 5),),
-    ),
-    "exponential": Decay(
-        lambda t, n: 0.01 ** (t / n), f"{_KERAS}.ExponentialDecay", lambda n: (n, 0.01)
-    ),
-    "inverse_time": Decay(
-        lambda t, n: 1 / (1 + 9 * t / n), f"{_KERAS}.InverseTimeDecay", lambda n: (n, 9)
-    ),
-    "linear": Decay(lambda t, n: 1 - t / n, f"{_KERAS}.PolynomialDecay", lambda n: (n, 0.0)),
-    "cosine": Decay(
-        lambda t, n: (1 + np.cos(np.pi * t / n)) / 2, f"{_KERAS}.CosineDecay", lambda n: (n,)
-    ),
+_KERAS, _OURS = "keras.optimizers.schedules", "keras_optim.schedules"
+#: For a run of `n` updates: each schedule's function, and its arguments after the rate.
+SCHEDULES: dict[str, Callable[[int], tuple[Any, ...]]] = {
+    "step": lambda n: (f"{_OURS}.step_decay", math.ceil(n / 5)),
+    "exponential": lambda n: (f"{_KERAS}.ExponentialDecay", n, 0.01),
+    "inverse_time": lambda n: (f"{_KERAS}.InverseTimeDecay", n, 9),
+    "linear": lambda n: (f"{_KERAS}.PolynomialDecay", n, 0.0),
+    "cosine": lambda n: (f"{_KERAS}.CosineDecay", n),
+    "one_cycle": lambda n: (f"{_OURS}.one_cycle", n),
+    "warmup_stable_decay": lambda n: (f"{_OURS}.warmup_stable_decay", n, n // 10, n // 5),
 }
-
-
-class OwnSchedule(NamedTuple):
-    """The schedule that the user's optimizer came with, and its rate at each update."""
-
-    source: Any
-    rates: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,10 +39,12 @@ class Arm:
     name: str
     optimizer_class: Any
     config: dict[str, Any]
-    updates: int
+    steps: int
     loss_scaling: dict[str, Any] | None = None
     decay_exclusions: tuple[str, ...] = ()
-    own_schedule: OwnSchedule | None = None
+    #: The schedule that the user's optimizer came with, and its highest rate.
+    own_schedule: Any = None
+    given_rate: float = 1.0
     schedule: str = "constant"
     warmup: int = 0
     #: Whether Adam's correction is applied to the rate.
@@ -87,31 +68,50 @@ class Arm:
             )
         return self.inner(learning_rate)
 
-    def shape(self, updates: np.ndarray) -> np.ndarray:
-        """The multiple of the run's learning rate at these updates, counted from 0."""
-        t = np.minimum(updates, self.updates - 1)
-        shape = np.minimum(1, (t + 1) / max(self.warmup, 1))
-        if self.schedule in SCHEDULES:
-            shape *= SCHEDULES[self.schedule].shape(t, self.updates)
-        if self.own_schedule:
-            shape *= self.own_schedule.rates[t] / self.own_peak
-        if self.corrects_rate:
-            first, second = (1 - self.config[beta] ** (t + 1.0) for beta in ("beta_1", "beta_2"))
-            shape *= np.sqrt(second) / first
-        return shape
+    @functools.cached_property
+    def classes(self) -> list[Any]:
+        """Its modifiers from the outermost on, and last the optimizer that they wrap."""
+        layers = [self.inner()] if "wraps" in self.config else []
+        while layers and isinstance(layers[-1], keras_optim.Modifier):
+            layers.append(layers[-1].wrapped())
+        return [type(each) for each in layers] or [self.optimizer_class]
+
+    @property
+    def algorithm(self) -> str:
+        return "+".join(cls.__name__ for cls in self.classes)
+
+    @property
+    def updates(self) -> int:
+        return -(-self.steps // (self.config.get("gradient_accumulation_steps") or 1))
 
     @functools.cached_property
-    def own_peak(self) -> float:
-        return float(self.own_schedule.rates.max()) if self.own_schedule else 1.0
+    def own_rates(self) -> np.ndarray:
+        """What `own_schedule` gives at each update. It may be any function of the step."""
+        if self.own_schedule is None:
+            return np.ones(1)
+        follower, rates = self.inner(self.own_schedule), np.empty(self.updates)
+        per_update = follower.gradient_accumulation_steps or 1
+        for update in range(self.updates):
+            keras_internals.batch_counter(follower).assign((update + 1) * per_update - 1)
+            rates[update] = float(follower.learning_rate)
+        if not (np.isfinite(rates).all() and rates.min() >= 0 < rates.max()):
+            raise StudyError(
+                f"The schedule of '{self.name}' must give finite rates ≥ 0, and not only 0."
+            )
+        return rates
 
     @property
     def labels(self) -> dict[str, str]:
-        """What the shape is made from, as run parameters."""
+        """What the rate's schedule is made from, as run parameters."""
         names = [self.schedule] * (self.schedule in SCHEDULES)
-        if own := self.own_schedule:
-            names.append(getattr(own.source, "__name__", type(own.source).__name__))
+        if (own := self.own_schedule) is not None:
+            names.append(getattr(own, "__name__", type(own).__name__))
         labels = {"schedule": " × ".join(names) or "constant", "warmup": str(self.warmup)}
         return labels | ({"correction": "as a schedule"} if self.corrects_rate else {})
+
+    @property
+    def is_constant(self) -> bool:
+        return self.schedule == "constant" and self.warmup < 2 and self.own_schedule is None
 
     def has(self, option: str) -> bool:
         return option in ("schedule", "warmup") or option in self.config
@@ -119,6 +119,7 @@ class Arm:
     def with_options(self, **options: Any) -> "Arm":
         """Options of the optimizer, `schedule` and `warmup`."""
         names = ("constant", *SCHEDULES)
+        options = {k: v.lower() if isinstance(v, str) else v for k, v in options.items()}
         arm = dataclasses.replace(
             self,
             schedule=checks.one_of("schedule", options.pop("schedule", self.schedule), names),
@@ -132,10 +133,18 @@ class Arm:
 
 
 def parse(text: str) -> keras.Optimizer:
-    """`name` or `name:option=value,option=value`, for one of our optimizers."""
-    name, _, listed = text.partition(":")
-    if name.strip().lower() not in BY_NAME:
-        raise StudyError(f"There is no optimizer '{name}'. Choose from {', '.join(BY_NAME)}.")
+    """`name`, `modifier+name`, or either followed by `:option=value,option=value`."""
+    names, _, listed = text.lower().partition(":")
+    *modifiers, name = map(str.strip, names.split("+"))
+    if name not in BY_NAME:
+        raise StudyError(
+            f"There is no optimizer '{name}'. Choose from {', '.join(BY_NAME)}. A modifier goes "
+            "before it, as in lookahead+adamw."
+        )
+    if unknown := [each for each in modifiers if each not in MODIFIERS]:
+        raise StudyError(
+            f"There is no modifier '{unknown[0]}'. Choose from {', '.join(MODIFIERS)}."
+        )
     options: dict[str, Any] = {}
     for item in filter(str.strip, listed.split(",")):
         key, equals, value = map(str.strip, item.partition("="))
@@ -147,7 +156,12 @@ def parse(text: str) -> keras.Optimizer:
         if key in ("learning_rate", "lr"):
             raise StudyError(f"In '{text}': the study chooses the rate, from its learning rates.")
         options[key] = parse_value(key, value)
-    return BY_NAME[name.strip().lower()](**options)
+    classes = [MODIFIERS[each] for each in reversed(modifiers)]
+    own = [{k: options.pop(k) for k in cls.declared_options() if k in options} for cls in classes]
+    optimizer = BY_NAME[name](**options)
+    for cls, values in zip(classes, own, strict=True):
+        optimizer = cls(optimizer, **values)
+    return optimizer
 
 
 def of_optimizer(name: str, optimizer: Any, steps: int) -> Arm:
@@ -175,15 +189,11 @@ def of_optimizer(name: str, optimizer: Any, steps: int) -> Arm:
         raise StudyError(f"'{name}' accumulates {per_update} batches, but a run has only {steps}.")
     arm = Arm(name, type(own), config, -(-steps // per_update), loss_scaling, tuple(patterns))
     source = keras_internals.rate_source(own)
+    arm = Arm(name, type(own), config, steps, loss_scaling, tuple(patterns))
     if isinstance(source, keras.Variable):
-        return arm
-    follower, rates = arm.inner(source), np.empty(arm.updates)
-    for update in range(arm.updates):
-        keras_internals.batch_counter(follower).assign((update + 1) * per_update - 1)
-        rates[update] = float(follower.learning_rate)
-    if not (np.isfinite(rates).all() and rates.min() >= 0 < rates.max()):
-        raise StudyError(f"The schedule of '{name}' must give finite rates ≥ 0, and not only 0.")
-    return dataclasses.replace(arm, own_schedule=OwnSchedule(source, rates))
+        return dataclasses.replace(arm, given_rate=float(source.numpy()))
+    arm = dataclasses.replace(arm, own_schedule=source)
+    return dataclasses.replace(arm, given_rate=float(arm.own_rates.max()))
 
 
 def contenders(optimizers: Mapping[str, Any] | Sequence[Any], steps: int) -> list[Arm]:
@@ -191,7 +201,8 @@ def contenders(optimizers: Mapping[str, Any] | Sequence[Any], steps: int) -> lis
         return [of_optimizer(str(name), each, steps) for name, each in optimizers.items()]
     arms: list[Arm] = []
     for each in [optimizers] if isinstance(optimizers, str | keras.Optimizer) else optimizers:
-        name = "".join(each.split()) if isinstance(each, str) else type(each).__name__
+        name = getattr(each, "algorithm", type(each).__name__)
+        name = "".join(each.split()) if isinstance(each, str) else name
         if not isinstance(each, str | keras_optim.Optimizer):
             name = f"keras.{name}"
         # Two instances of a class differ in ways that a short name can't show.
@@ -205,13 +216,13 @@ def correction_modes(
     optimizer: Any, steps: int, modes: Sequence[Any] | None, controls: bool
 ) -> list[Arm]:
     base = of_optimizer("optimizer", optimizer, steps)
-    algorithm = base.optimizer_class.__name__
-    if not hasattr(base.optimizer_class, "bias_correction"):
+    algorithm, option = base.algorithm, getattr(base.classes[-1], "bias_correction", None)
+    if option is None:
         able = [name for name, cls in BY_NAME.items() if hasattr(cls, "bias_correction")]
         raise StudyError(
             f"This {algorithm} has no `bias_correction`. Choose from {', '.join(able)}."
         )
-    known = tuple(base.optimizer_class.bias_correction.modes)
+    known = tuple(option.modes)
 
     def in_mode(mode: str) -> Arm:
         arm = base.with_options(bias_correction=checks.one_of("modes", mode, known))

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 
 #: Where the rate goes in a setting's line of code.
 RATE = "<rate>"
-#: The arms of an ablation.
+#: The numbers of seeds after which a study that adds seeds looks at its comparisons.
+LOOKS = (3, 5, 7, 10)
+#: The arm that a single optimizer is compared with.
+DEFAULTS = "defaults"
 MEANINGS = {
+    DEFAULTS: "is the optimizer as it was given, at its own learning rate",
     "both": "corrects both running averages for starting at zero, as Adam was published",
     "first": "corrects only the average of the gradients, which enlarges the early steps",
     "second": "corrects only the average of the squared gradients, so the early steps are small",
@@ -35,6 +39,8 @@ class Trial(NamedTuple):
     setting: int = 0
     #: A brief run takes only the first steps, to show their size.
     is_brief: bool = False
+    #: Whether the run was stopped early, because it was far behind the arm's best.
+    is_stopped: bool = False
 
     @property
     def point(self) -> Point:
@@ -53,17 +59,21 @@ def parse_value(option: str, text: str) -> Any:
     try:
         return ast.literal_eval(word.title() if word in ("true", "false") else word)
     except (ValueError, SyntaxError):
-        return None if word == "none" and option != "bias_correction" else word
+        if word == "none" and option != "bias_correction":
+            return None
+        return word if option.startswith("schedule") else text
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """One choice of the options that are tuned within an arm."""
 
-    #: A digest of all that the arm contributes to a run. Studies share the runs of equal keys.
+    #: Hash of all that the arm contributes to a run. Studies share the runs of equal keys.
     key: str
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     code: str = ""
+    #: The length of a run, if the setting has its own batch size.
+    steps: int | None = None
 
     @property
     def label(self) -> str:
@@ -87,6 +97,10 @@ class Entry:
     start: float | None = None
     #: How many seeds each point was given.
     tried: dict[Point, int] = dataclasses.field(default_factory=dict)
+    #: The points whose only run was stopped early.
+    stopped: set[Point] = dataclasses.field(default_factory=set)
+    #: The number of its colour, which is the same in every study that shares its runs.
+    colour: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,19 +143,30 @@ class Design:
     arms: dict[str, Entry]
     #: Those that the user listed. With none, the search finds its own.
     learning_rates: list[float]
+    #: The most seeds that an arm trains.
     seeds: int
     #: How many rates may be added beyond each end of those listed.
     extend: int
     command: str
     judging: Judging = Judging()
     study: str = ""
-    #: A digest of the problem's description, and the losses of a few trial steps.
+    #: Hash of the problem's description. `probe` holds the losses of a few trial steps.
     work: str = ""
     probe: list[float] = dataclasses.field(default_factory=list)
-    #: Stands for both. Studies with the same set-up share runs.
+    #: Hash of the two fields above. Studies with the same hash share runs.
     setup: str = ""
     warnings: list[str] = dataclasses.field(default_factory=list)
     is_complete: bool = False
+    #: Whether an arm gets more than its first seeds only while a comparison needs them.
+    adds_seeds: bool = False
+    ran_out_of_time: bool = False
+    #: Whether one optimizer is tuned, and compared with its defaults.
+    has_one_arm: bool = False
+
+    @property
+    def first_seeds(self) -> int:
+        """The number of seeds that choose each arm's rate and setting."""
+        return LOOKS[0] if self.adds_seeds else self.seeds
 
     def reference(self, arm: str) -> str:
         return next(name for name, each in self.arms.items() if each.group == self.arms[arm].group)
@@ -152,7 +177,7 @@ class Design:
 
     def trials(self, arm: str) -> list[Trial]:
         return [
-            Trial(arm, point.rate, seed, point.setting)
+            Trial(arm, point.rate, seed, point.setting, is_stopped=point in self.arms[arm].stopped)
             for point, seeds in sorted(self.arms[arm].tried.items())
             for seed in range(seeds)
         ]
@@ -161,7 +186,8 @@ class Design:
         """A run at one low rate for the whole group, where arms see nearly the same gradients."""
         start, listed = self.arms[self.reference(arm)].start, self.listed_rates(self.reference(arm))
         rate = listed[0] if listed else float(f"{(start or 1) / 100:.6g}")
-        return Trial(arm, rate, 0, is_brief=Point(0, rate) not in self.arms[arm].tried)
+        entry, point = self.arms[arm], Point(0, rate)
+        return Trial(arm, rate, 0, 0, point not in entry.tried, point in entry.stopped)
 
     def name_of(self, trial: Trial) -> str:
         label = self.arms[trial.arm].settings[trial.setting].label
@@ -172,6 +198,7 @@ class Design:
         data = dataclasses.asdict(self)
         for arm in data["arms"].values():
             arm["tried"] = [[*point, seeds] for point, seeds in sorted(arm["tried"].items())]
+            arm["stopped"] = sorted(arm["stopped"])
         return data | {"probe": [loss if math.isfinite(loss) else None for loss in self.probe]}
 
     @classmethod
@@ -179,7 +206,8 @@ class Design:
         def entry(arm: dict[str, Any]) -> Entry:
             settings = [Setting(**each) for each in arm["settings"]]
             tried = {Point(setting, rate): seeds for setting, rate, seeds in arm["tried"]}
-            return Entry(**{**arm, "settings": settings, "tried": tried})
+            stopped = {Point(*each) for each in arm.get("stopped", ())}
+            return Entry(**{**arm, "settings": settings, "tried": tried, "stopped": stopped})
 
         parts = {
             "arms": {name: entry(arm) for name, arm in data["arms"].items()},

@@ -1,4 +1,4 @@
-"""A digest of all that decides a study's results, so that changed work never reuses old ones.
+"""A hash of all that decides a study's results, so that changed work never reuses old ones.
 
 Keras' configs won't do: they hold names that are numbered per process, and leave out code.
 """
@@ -6,6 +6,7 @@ Keras' configs won't do: they hold names that are numbered per process, and leav
 import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import io
 import json
 import logging
@@ -66,7 +67,17 @@ def of_first_batches(source: sources.Source) -> str | None:
 
 
 def _is_library_file(path: str) -> bool:
-    return path.startswith(_LIBRARIES) or bool(re.search(r"[/\\](site|dist)-packages[/\\]", path))
+    is_usual = path.startswith(_LIBRARIES) or re.search(r"[/\\](site|dist)-packages[/\\]", path)
+    return bool(is_usual) or any(path in _installed_in(folder) for folder in sys.path)
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """The files that `pip install --target` put in this folder. The user's own may be there too."""
+    is_usual = folder.endswith(("site-packages", "dist-packages"))
+    found = [] if is_usual else importlib.metadata.distributions(path=[folder])
+    recorded = (each.files or () for each in found if each.read_text("RECORD"))
+    return {os.path.abspath(file.locate()) for files in recorded for file in files}
 
 
 def _is_installed(module_name: str | None) -> bool:

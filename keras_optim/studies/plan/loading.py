@@ -45,6 +45,14 @@ def problem_from(source: Problem | str) -> Problem:
     return problem
 
 
+def absolute(source: str) -> str:
+    """The same problem, named so that it is found from any folder."""
+    place, _, name = source.strip().rpartition(":")
+    return (
+        f"{Path(place).expanduser().resolve()}:{name}" if place.lower().endswith(".py") else source
+    )
+
+
 def _namespace(place: str) -> dict[str, Any]:
     if not place.lower().endswith(".py"):
         with _importing_from(Path.cwd()):

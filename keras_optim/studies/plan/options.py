@@ -1,6 +1,8 @@
 """The keyword arguments of a study, and the plan that they lead to."""
 
 import dataclasses
+import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,10 @@ import keras
 
 from keras_optim import checks
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan import arms, fingerprint, recipes, settings
+from keras_optim.studies.plan import arms, recipes, settings
 from keras_optim.studies.plan.arms import Arm
-from keras_optim.studies.plan.design import Design, Entry, Judging, Setting
-from keras_optim.studies.plan.plan import Plan, check_run
+from keras_optim.studies.plan.design import DEFAULTS, LOOKS, MEANINGS, Design, Entry, Judging
+from keras_optim.studies.plan.plan import MOST_RUNS, Plan, check_run
 from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.plan.settings import as_list
 
@@ -27,17 +29,20 @@ class Options:
         learning_rates: Rates that every arm trains with every seed. By default a search finds
             each arm's own.
         extend: The most rates that are added past each end of those, while a best rate is there.
-        seeds: How many seeds, from 0. One gives figures but no verdict.
+        seeds: Exactly this many. One gives figures but no verdict. By default every arm gets
+            three, and up to ten while its comparison is open.
+        minutes: Stop after this long, with the best answer so far. A later call goes on from there.
+        prune: Whether the search stops a run that is far behind the best of the same arm.
         epochs: By default the problem's own.
         monitor, mode: The metric to judge by, and whether "min" or "max" is better, as in Keras.
         at: Judge a run at its "last" epoch or at its "best".
         margin: How close two arms must be shown to be, to count as equal. By default 1%.
         target: The monitor's value to count steps to, or the name of the arm that sets it. By
             default the best arm does.
-        tune: Options, `schedule` and `warmup`, each with the values to try within every arm that
-            has it. Under an arm's name, a dict of the same for that arm alone, which may also
-            list its `learning_rate`.
-        budget: The most combinations of those that any arm tries.
+        tune: Options, `schedule`, `warmup`, `batch_size` and keywords of `build_model`, each with
+            a list or a range (`between`) to try within every arm that has it. Under an arm's
+            name, a dict of the same for that arm alone, which may also list its `learning_rate`.
+        budget: The most combinations of those that any arm tries: 12, or 30 with a range.
         beta_1, beta_2, schedules, warmup: A value, or several that each make an arm of their own.
             `schedules` are "constant" or names in `arms.SCHEDULES`, and `warmup` counts updates.
         tracking_uri, experiment: Where the runs go.
@@ -52,7 +57,9 @@ class Options:
 
     learning_rates: float | Sequence[float] | None = None
     extend: int = 3
-    seeds: int = 3
+    seeds: int | None = None
+    minutes: float | None = None
+    prune: bool = True
     epochs: int | None = None
     monitor: str = "val_loss"
     mode: str = "auto"
@@ -60,7 +67,7 @@ class Options:
     margin: float | None = None
     target: float | str | None = None
     tune: Mapping[str, Any] | None = None
-    budget: int = 12
+    budget: int | None = None
     beta_1: float | Sequence[float] | None = None
     beta_2: float | Sequence[float] | None = None
     schedules: str | Sequence[str] | None = None
@@ -84,21 +91,23 @@ def planned(
     epochs = problem.epochs if options.epochs is None else checks.integer("epochs", options.epochs)
     steps = epochs * problem.steps_per_epoch
     check_run(len(rates) + 2 * extend, steps)
-    contenders = _contenders(kind, make_arms(steps), options)
-    if (budget := checks.integer("budget", options.budget)) > MOST_SETTINGS:
+    contenders, spaces = _contenders(kind, make_arms(steps), problem, options)
+    has_range = any(math.isinf(settings.size(space)) for space in spaces.values())
+    budget = (30 if has_range else 12) if options.budget is None else options.budget
+    if checks.integer("budget", budget) > MOST_SETTINGS:
         raise StudyError(f"A budget of {budget:,} is more than the limit of {MOST_SETTINGS:,}.")
-    spaces = settings.spaces(contenders, options.tune)
-    variants, entries = {}, {}
+    if has_one_arm := len(contenders) == 1:
+        [arm] = contenders
+        given = dataclasses.replace(arm, name=DEFAULTS, meaning=MEANINGS[DEFAULTS])
+        contenders, spaces = [given, arm], {DEFAULTS: {"learning_rate": arm.given_rate}, **spaces}
+    entries = {}
     for arm in contenders:
         own_rates = _rates(spaces[arm.name].pop("learning_rate", None))
         check_run(len(own_rates), steps)
-        samples = settings.sample(spaces[arm.name], budget)
-        variants[arm.name] = [arm.with_options(**values) for values in samples]
-        described = list(map(_setting, variants[arm.name], samples))
-        entries[arm.name] = Entry(described, arm.group, arm.meaning, recipes.stored(arm), own_rates)
+        entries[arm.name] = Entry([], arm.group, arm.meaning, recipes.stored(arm), own_rates)
 
-    algorithm = contenders[0].optimizer_class.__name__
-    subject = f"Bias correction in {algorithm}" if kind == "ablate" else "Optimizers"
+    subject = contenders[0].algorithm if has_one_arm else "Optimizers"
+    subject = f"Bias correction in {contenders[0].algorithm}" if kind == "ablate" else subject
     design = Design(
         kind=kind,
         title=f"{subject} on {problem.name}",
@@ -108,12 +117,27 @@ def planned(
         steps=steps,
         arms=entries,
         learning_rates=rates,
-        seeds=checks.integer("seeds", options.seeds),
+        seeds=LOOKS[-1] if options.seeds is None else checks.integer("seeds", options.seeds),
         extend=extend,
         command=options.command or "",
         judging=_judging(options, problem, list(entries)),
+        adds_seeds=options.seeds is None,
+        has_one_arm=has_one_arm,
     )
-    return Plan(design, problem, variants)
+    defaults, given_values = problem.keywords, settings.first(spaces[contenders[-1].name], 0, {})[0]
+    required = [name for name in given_values if defaults.get(name) is inspect.Parameter.empty]
+    problem = problem.changed({name: given_values[name] for name in required})
+    by_name = {arm.name: arm for arm in contenders}
+    plan = Plan(design, problem, by_name, spaces, budget, options.prune, {n: [] for n in by_name})
+    if plan.runs > MOST_RUNS:
+        raise StudyError(f"{plan.runs:,} runs are more than the limit of {MOST_RUNS:,} runs.")
+    for name, arm in by_name.items():
+        defaults = problem.keywords | arm.config | {"schedule": arm.schedule, "warmup": arm.warmup}
+        for values in settings.first(spaces[name], budget, defaults):
+            plan.add_setting(name, values)
+        for values in plan.extremes(name):
+            plan.arm_with(name, values)
+    return plan
 
 
 def _rates(given: Any) -> list[float]:
@@ -121,7 +145,9 @@ def _rates(given: Any) -> list[float]:
     return sorted({float(f"{checks.real('learning_rates', r, above=0.0):.6g}") for r in listed})
 
 
-def _contenders(kind: str, given: list[Arm], options: Options) -> list[Arm]:
+def _contenders(
+    kind: str, given: list[Arm], problem: Problem, options: Options
+) -> tuple[list[Arm], dict[str, settings.Space]]:
     swept = {
         "beta_1": options.beta_1,
         "beta_2": options.beta_2,
@@ -130,23 +156,16 @@ def _contenders(kind: str, given: list[Arm], options: Options) -> list[Arm]:
     }
     values = {name: as_list(name, value) for name, value in swept.items() if value is not None}
     contenders = arms.sweep(given, values, grouped=kind == "ablate")
-    if len({arm.group for arm in contenders}) >= len(contenders):
-        raise StudyError("A comparison needs at least two arms, or a setting to sweep.")
-    for arm, space in settings.spaces(contenders, options.tune).items():
+    if not contenders or (kind == "ablate" and len(given) < 2):
+        raise StudyError("A study needs an optimizer, and an ablation at least two modes.")
+    if [arm.name for arm in contenders] == [DEFAULTS]:
+        raise StudyError(f"'{DEFAULTS}' names what a single arm is compared with. Rename yours.")
+    spaces = settings.spaces(contenders, problem.keywords, options.tune)
+    for arm, space in spaces.items():
         fixed = {*values, *(["bias_correction"] if kind == "ablate" else [])}
         if clash := fixed & space.keys():
             raise StudyError(f"`{clash.pop()}` is set for '{arm}', and so can't be tuned as well.")
-    return contenders
-
-
-def _setting(arm: Arm, values: dict[str, Any]) -> Setting:
-    parts = {
-        name: part
-        for name, part in vars(arm).items()
-        if name not in ("group", "meaning", "own_peak")
-    }
-    parts["own_schedule"] = arm.own_schedule and arm.own_schedule.rates
-    return Setting(fingerprint.of(parts), values, recipes.code(arm))
+    return contenders, spaces
 
 
 def _judging(options: Options, problem: Problem, names: list[str]) -> Judging:

@@ -1,12 +1,16 @@
 """What a study will run."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
+from keras_optim.interop import retuning
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan import search
+from keras_optim.studies.plan import fingerprint, recipes, search, settings
 from keras_optim.studies.plan.arms import Arm
-from keras_optim.studies.plan.design import Design
+from keras_optim.studies.plan.design import Design, Setting
 from keras_optim.studies.plan.problem import Problem
+from keras_optim.studies.plan.ranges import Range
 
 MOST_RUNS = 50_000
 MOST_RATES = 100
@@ -26,32 +30,87 @@ class Plan:
 
     design: Design
     problem: Problem
-    #: Each arm under each of its settings.
-    arms: dict[str, list[Arm]]
+    #: Each arm as it was given, what is tuned within it, and the most settings that it tries.
+    arms: dict[str, Arm]
+    spaces: dict[str, settings.Space]
+    budget: int
+    prunes: bool
+    #: The values of each arm's settings so far, as they were given.
+    values: dict[str, list[dict[str, Any]]]
 
-    def __post_init__(self) -> None:
-        if self.runs > MOST_RUNS:
-            raise StudyError(f"{self.runs:,} runs are more than the limit of {MOST_RUNS:,} runs.")
+    def problem_values(self, arm: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a setting's values that change the problem, not the optimizer."""
+        return {name: value for name, value in values.items() if not self.arms[arm].has(name)}
+
+    def arm_with(self, name: str, values: Mapping[str, Any]) -> Arm:
+        changes = self.problem_values(name, values)
+        arm = self.arms[name].with_options(**{k: v for k, v in values.items() if k not in changes})
+        if "batch_size" not in changes:
+            return arm
+        steps = self.design.epochs * self.problem.changed(changes).steps_per_epoch
+        check_run(0, steps)
+        return dataclasses.replace(arm, steps=steps)
+
+    def add_setting(self, name: str, values: dict[str, Any]) -> int:
+        """The number of the arm's setting with these values, which is added if it is new."""
+        known, arm = self.design.arms[name].settings, self.arm_with(name, values)
+        changes = self.problem_values(name, values)
+        ignored = ("group", "meaning", "given_rate", "own_schedule")
+        parts = [getattr(arm, f.name) for f in dataclasses.fields(arm) if f.name not in ignored]
+        # An edit to `build_model` may show only in the model that other keywords give.
+        builder = self.problem.build_model if changes.keys() - {"batch_size"} else None
+        key = fingerprint.of(
+            parts, arm.own_rates, retuning.rule_keys(arm.inner()), changes, builder
+        )
+        if key not in [each.key for each in known]:
+            note = "".join(
+                f"\n# Train with {option}={value!r}." for option, value in changes.items()
+            )
+            # The store holds JSON, and a keyword of `build_model` may be any object.
+            plain = {k: v if _is_plain(v) else recipes.text(v) for k, v in values.items()}
+            known.append(Setting(key, plain, recipes.code(arm) + note, arm.steps))
+            self.values[name].append(values)
+        return [each.key for each in known].index(key)
+
+    def extremes(self, arm: str) -> list[dict[str, Any]]:
+        """The first setting with each listed value in turn, and with each end of each range."""
+        return [
+            self.values[arm][0] | {option: value}
+            for option, values in self.spaces[arm].items()
+            for value in ([values.low, values.high] if isinstance(values, Range) else values)
+        ]
+
+    def is_sampled(self, arm: str) -> bool:
+        return settings.size(self.spaces[arm]) > self.budget
 
     def runs_of(self, arm: str) -> int:
-        settings, seeds = len(self.arms[arm]), self.design.seeds
-        listed = settings * len(self.design.listed_rates(arm)) * seeds
-        return listed or search.expected_runs(settings, seeds)
+        count, seeds = (
+            int(min(settings.size(self.spaces[arm]), self.budget)),
+            self.design.first_seeds,
+        )
+        if rates := self.design.listed_rates(arm):
+            return count * len(rates) * seeds
+        return search.expected_runs(count, seeds, self.is_sampled(arm))
 
     @property
     def runs(self) -> int:
-        """How many runs there are, unless a best rate lies further out than expected."""
+        """How many runs there are, unless seeds are added or a best rate lies far out."""
         return sum(map(self.runs_of, self.arms))
 
     def __repr__(self) -> str:
-        design, settings = self.design, sum(map(len, self.arms.values()))
-        arms = f"{len(self.arms)} arms"
-        arms += f" ({settings} settings in all)" if settings > len(self.arms) else ""
+        design, seeds = self.design, self.design.first_seeds
+        count = sum(int(min(settings.size(space), self.budget)) for space in self.spaces.values())
+        arms = f"{len(self.arms)} arms" + f" ({count} settings in all)" * (count > len(self.arms))
         runs = f"{self.runs:,} runs of {design.steps:,} steps on {design.problem}"
-        if not design.learning_rates:
-            return f"{arms} with {design.seeds} seeds and a search for the rate: about {runs}."
-        extra = 2 * design.extend * settings * design.seeds
-        return (
-            f"{arms} × {len(design.learning_rates)} learning rates × {design.seeds} seeds = {runs}"
-            + (f", and at most {extra:,} more where a best rate is on the edge." if extra else ".")
-        )
+        if design.learning_rates:
+            extra = 2 * design.extend * count * seeds
+            text = f"{arms} × {len(design.learning_rates)} learning rates × {seeds} seeds = {runs}"
+            text += f", and at most {extra:,} more where a best rate is on the edge" * bool(extra)
+        else:
+            text = f"{arms} with {seeds} seeds and a search for the rate: about {runs}"
+        added = (design.seeds - seeds) * len(self.arms)
+        return f"{text}." + f" Open comparisons get up to {added:,} more runs." * bool(added)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str | int | float | None)

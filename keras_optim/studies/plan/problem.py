@@ -1,5 +1,8 @@
 """What a study trains."""
 
+import copy
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -16,9 +19,10 @@ class Problem:
 
     Args:
         name: Shown in tables and figures.
-        build_model: Returns a new Keras model. It may wrap a shared backbone, and have its own
-            `train_step`, whose logs must hold "loss". If it comes compiled, as a keras-hub task
-            does, it keeps the loss and the metrics that are not given here.
+        build_model: Returns a new Keras model. A study can tune its keywords. The model may wrap
+            a shared backbone, and have its own `train_step`, whose logs must hold "loss". If it
+            comes compiled, as a keras-hub task does, it keeps the loss and the metrics that are
+            not given here.
         loss, loss_weights, metrics, weighted_metrics, jit_compile: As for `compile`.
         train: `(x, y)`, `(x, y, sample_weight)` or `(x,)`, each an array or a list or dict of
             arrays; or a stream of such batches: a `tf.data.Dataset`, `PyDataset` or `DataLoader`;
@@ -87,7 +91,7 @@ class Problem:
         }
         if test is not None:
             self.sources["test"] = sources.Source(test, "test", validation_steps)
-        self.batch_size = self._settle_batch_size(batch_size)
+        self.batch_size = self._settle_batch_size(batch_size, list(self.sources.values()))
         lengths = {what: each.length(each.open(0)) for what, each in self.sources.items()}
         self.steps_per_epoch = lengths["train"]
 
@@ -99,20 +103,47 @@ class Problem:
     def validation(self) -> Any:
         return self.sources["validation"].given
 
-    def _settle_batch_size(self, asked: int | str | None) -> int:
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """What a study can tune besides the optimizer, each with its default."""
+        found = inspect.signature(self.build_model).parameters.values()
+        named = (p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        return {each.name: each.default for each in named} | {"batch_size": self.batch_size}
+
+    def changed(self, values: Mapping[str, Any]) -> "Problem":
+        """This problem with other values for some of its `keywords`."""
+        other, taken = copy.copy(self), inspect.signature(self.build_model).parameters
+        if keywords := {name: value for name, value in values.items() if name in taken}:
+            other.build_model = functools.partial(self.build_model, **keywords)
+        if (size := values.get("batch_size", self.batch_size)) != self.batch_size:
+            train = copy.copy(self.sources["train"])
+            other.sources = {**self.sources, "train": train}
+            if train.is_function and "batch_size" in inspect.signature(train.given).parameters:
+                size = checks.integer("batch_size", size)
+                train.given = functools.partial(train.given, batch_size=size)
+            other.batch_size = other._settle_batch_size(size, [train])  # noqa: SLF001
+            # An epoch keeps its number of rows, so that every batch size sees as much data.
+            train.steps = train.steps and -(-train.steps * self.batch_size // other.batch_size)
+            other.steps_per_epoch = train.length(train.open(0))
+        return other
+
+    def _settle_batch_size(self, asked: int | str | None, to_cut: list[sources.Source]) -> int:
         size = asked if asked in ("auto", None) else checks.integer("batch_size", asked)
         train = self.sources["train"]
         if sources.is_stream(opened := train.open(0)):
             own = data.row_count(train.sample(1)[0])
             if size not in ("auto", own):
                 if not (isinstance(size, int) and sources.is_tf_data(opened)):
-                    raise StudyError(f"`train` comes in batches of {own}. Leave out `batch_size`.")
+                    raise StudyError(
+                        f"`train` comes in batches of {own}. Leave out `batch_size`. To tune it, "
+                        "make `train` a function of `seed` and `batch_size`."
+                    )
                 train.batch_size = size
             size = train.batch_size or own
         else:
             rows = data.row_count(opened)
             size = min(rows, size if isinstance(size, int) else 32 if size else rows)
-        for source in self.sources.values():
+        for source in to_cut:
             if not sources.is_stream(source.open(0)):
                 source.batch_size = size
         return size

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 import keras_optim
 from keras_optim.interop import keras_internals
@@ -16,8 +17,9 @@ from keras_optim.studies.plan import arms
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import RATE
 
+_OURS = "keras_optim.schedules"
 _SHAPE = ("schedule", "warmup", "corrects_rate", "loss_scaling")
-_SET_BY_CALLS = ("name", "learning_rate", "weight_decay_exclusions", "groups")
+_SET_BY_CALLS = ("name", "learning_rate", "weight_decay_exclusions", "groups", "wraps")
 
 
 class _Call(NamedTuple):
@@ -29,20 +31,35 @@ class _Text(str):
     """Code that stands for itself."""
 
 
-def _rate(arm: Arm, rate: Any) -> Any:
-    """The arm's learning rate: `rate` itself, or calls of schedules on it."""
-    ours = "keras_optim.schedules"
-    if decay := arms.SCHEDULES.get(arm.schedule):
-        rate = _Call(decay.schedule, (rate, *decay.arguments(arm.updates)))
+def _scheduled(arm: Arm, rate: Any) -> Any:
+    """`rate` itself, or the calls of the study's schedules on it."""
+    if arm.schedule in arms.SCHEDULES:
+        function, *arguments = arms.SCHEDULES[arm.schedule](arm.updates)
+        rate = _Call(function, (rate, *arguments))
     if arm.warmup > 1:
-        rate = _Call(f"{ours}.linear_warmup", (rate, arm.warmup))
+        rate = _Call(f"{_OURS}.linear_warmup", (rate, arm.warmup))
     if arm.corrects_rate:
-        rate = _Call(f"{ours}.bias_correction", (rate, arm.config["beta_1"], arm.config["beta_2"]))
+        rate = _Call(f"{_OURS}.bias_correction", (rate, arm.config["beta_1"], arm.config["beta_2"]))
+    return rate
+
+
+@functools.lru_cache(8)
+def shape(arm: Arm) -> np.ndarray:
+    """The multiple of a run's learning rate at each of its updates."""
+    schedule, values = _evaluated(_scheduled(arm, 1.0)), np.ones(arm.updates)
+    if callable(schedule):
+        values = keras.ops.convert_to_numpy(schedule(np.arange(arm.updates, dtype="int32")))
+    return values * (arm.own_rates / arm.own_rates.max())
+
+
+def _rate(arm: Arm, rate: Any) -> Any:
+    """What the arm's optimizer takes as its `learning_rate` outside the study."""
+    rate = _scheduled(arm, rate)
     batches = arm.config.get("gradient_accumulation_steps")
     is_ours = issubclass(arm.optimizer_class, keras_optim.Optimizer)
     if batches and isinstance(rate, _Call) and not is_ours:  # Keras' schedules count batches.
-        rate = _Call(f"{ours}.Recount", (rate, batches))
-    return _Call(f"{ours}.scaled", (arm.own_schedule.source, rate)) if arm.own_schedule else rate
+        rate = _Call(f"{_OURS}.Recount", (rate, batches))
+    return _Call(f"{_OURS}.scaled", (arm.own_schedule, rate)) if arm.own_schedule else rate
 
 
 def _evaluated(value: Any) -> Any:
@@ -56,7 +73,7 @@ def _evaluated(value: Any) -> Any:
 
 def optimizer(arm: Arm, rate: float) -> keras.Optimizer:
     inner = dataclasses.replace(arm, config=arm.config | {"name": None})
-    return inner.optimizer(_evaluated(_rate(arm, rate / arm.own_peak)))
+    return inner.optimizer(_evaluated(_rate(arm, rate / float(arm.own_rates.max()))))
 
 
 def _public_name(cls: type) -> str:
@@ -70,8 +87,8 @@ def _public_name(cls: type) -> str:
     return ".".join([*homes[:1], cls.__name__])
 
 
-def _call(function: str, keywords: Mapping[str, Any]) -> str:
-    return f"{function}({', '.join(f'{key}={text(value)}' for key, value in keywords.items())})"
+def _call(function: str, keywords: Mapping[str, Any], *first: str) -> str:
+    return f"{function}({', '.join([*first, *(f'{k}={text(v)}' for k, v in keywords.items())])})"
 
 
 def text(value: Any) -> str:
@@ -101,28 +118,34 @@ def _defaults(cls: type) -> dict[str, Any]:
         return {}
 
 
-def _constructor(cls: type, config: Mapping[str, Any], learning_rate: Any) -> str:
-    """The call of the class, with the options that differ from its defaults."""
-    defaults = _defaults(cls)
+def _constructor(classes: list[Any], config: Mapping[str, Any], learning_rate: Any) -> str:
+    """The calls of an optimizer and its modifiers, with the options that are not their defaults."""
+
+    def changed(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in values.items() if k not in defaults or defaults[k] != v}
+
+    cls, *within = classes
+    if within:
+        defaults = {name: option.default for name, option in cls.declared_options().items()}
+        own = {key: config[key] for key in defaults}
+        inner = _constructor(within, changed(config, own), learning_rate)
+        return _call(_public_name(cls), changed(own, defaults), inner)
     options = {"learning_rate": learning_rate} if learning_rate is not None else {}
-    options |= {
-        key: value
-        for key, value in config.items()
-        if key not in _SET_BY_CALLS and (key not in defaults or defaults[key] != value)
-    }
-    return _call(_public_name(cls), options)
+    own = {key: value for key, value in config.items() if key not in _SET_BY_CALLS}
+    return _call(_public_name(cls), options | changed(own, _defaults(cls)))
 
 
 def expression(given: keras.Optimizer) -> str:
-    """An optimizer that was handed to a study, which ignores a plain rate."""
-    source = keras_internals.rate_source(given)
-    return _constructor(type(given), given.get_config(), source if callable(source) else None)
+    """An optimizer that was handed to a study."""
+    source, config = keras_internals.rate_source(given), given.get_config()
+    rate = source if callable(source) else float(f"{config['learning_rate']:.6g}")
+    return _constructor(Arm("", type(given), config, 1).classes, config, rate)
 
 
 def code(arm: Arm) -> str:
     """Statements that set `optimizer`, with `RATE` in place of the rate."""
-    rate = _rate(arm, _Text(f"{RATE} / {arm.own_peak:.7g}" if arm.own_schedule else RATE))
-    lines = [f"optimizer = {_constructor(arm.optimizer_class, arm.config, rate)}"]
+    rate = _rate(arm, _Text(f"{RATE} / {arm.own_rates.max():.7g}" if arm.own_schedule else RATE))
+    lines = [f"optimizer = {_constructor(arm.classes, arm.config, rate)}"]
     excluded = (arm.config.get("weight_decay_exclusions") or {}).get("patterns")
     if patterns := list(excluded or arm.decay_exclusions):
         lines.append(_call("optimizer.exclude_from_weight_decay", {"var_names": patterns}))
@@ -134,12 +157,15 @@ def code(arm: Arm) -> str:
     if arm.loss_scaling:
         wrapping = {"inner_optimizer": _Text("optimizer"), **arm.loss_scaling}
         lines.append(f"optimizer = {_call('keras.optimizers.LossScaleOptimizer', wrapping)}")
+    inner = arm.inner()
+    if isinstance(inner, keras_optim.Optimizer) and (inner.use_ema or inner.has_own_average()):
+        lines.append("callbacks = [keras_optim.AveragedWeights()]  # Pass these to `fit`.")
     return "\n".join(lines)
 
 
 def stored(arm: Arm) -> dict[str, Any] | None:
     """None if Keras can't describe the arm's schedule, which is so for a plain function."""
-    source = arm.own_schedule.source if arm.own_schedule else 1.0
+    source = arm.own_schedule or 1.0
     if not isinstance(source, float | keras.optimizers.schedules.LearningRateSchedule):
         return None
     try:

@@ -10,8 +10,11 @@ import numpy as np
 
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan.arms import Arm
+from keras_optim.studies.plan.ranges import Range
 
-Space = dict[str, list[Any]]
+#: Each tuned option, with a list of its values or a `Range`.
+Space = dict[str, Any]
+_ALIASES = {"schedules": "schedule", "learning_rates": "learning_rate", "lr": "learning_rate"}
 
 
 def as_list(name: str, value: Any) -> list[Any]:
@@ -22,11 +25,13 @@ def as_list(name: str, value: Any) -> list[Any]:
     ]
     if not values:
         raise StudyError(f"`{name}` is empty.")
+    if any(isinstance(each, Range) for each in values):
+        raise StudyError(f"`{name}` takes a list of values here, with no range among them.")
     return [each for index, each in enumerate(values) if each not in values[:index]]
 
 
-def spaces(arms: list[Arm], tune: Mapping[str, Any] | None) -> dict[str, Space]:
-    """Each arm's options and values. `tune` holds options for all, and dicts for single arms."""
+def spaces(arms: list[Arm], keywords: Mapping[str, Any], tune: Any) -> dict[str, Space]:
+    """Each arm's space. `tune` holds options for all arms, and dicts for single ones."""
     if not isinstance(tune := tune or {}, Mapping):
         raise StudyError('`tune` must be a dict, such as {"weight_decay": [0, 0.01, 0.1]}.')
     found: dict[str, Space] = {arm.name: {} for arm in arms}
@@ -34,16 +39,31 @@ def spaces(arms: list[Arm], tune: Mapping[str, Any] | None) -> dict[str, Space]:
         is_for_one = isinstance(value, Mapping)
         chosen = _named(arms, key) if is_for_one else arms
         for typed, values in (value if is_for_one else {key: value}).items():
-            option = "schedule" if typed == "schedules" else typed
-            option = "learning_rate" if option in ("learning_rates", "lr") else option
-            if option == "learning_rate" and not is_for_one:
+            option = typed if typed in keywords else _ALIASES.get(typed.lower(), typed.lower())
+            if option == "learning_rate" and (not is_for_one or isinstance(values, Range)):
                 raise StudyError("The rate is always tuned. To list rates, give `learning_rates`.")
-            if not (able := [arm for arm in chosen if arm.has(option)]):
+            if not (able := [arm for arm in chosen if arm.has(option) or option in keywords]):
                 who = f"'{key}' has no" if is_for_one else "None of these optimizers has a"
-                raise StudyError(f"{who} `{option}` to tune.")
+                raise StudyError(f"{who} `{option}` to tune, and `build_model` takes none.")
             for arm in able:
-                found[arm.name][option] = as_list(option, values)
+                found[arm.name][option] = (
+                    values.suiting(option, _is_whole(arm, option, values, keywords))
+                    if isinstance(values, Range)
+                    else as_list(option, values)
+                )
     return found
+
+
+def _is_whole(arm: Arm, option: str, values: Range, keywords: Mapping[str, Any]) -> bool:
+    if not (isinstance(values.low, int) and isinstance(values.high, int)):
+        return False
+    if not arm.has(option):
+        return not isinstance(keywords[option], float)
+    try:
+        arm.with_options(**{option: values.low + 0.5})
+    except ValueError:
+        return True
+    return False
 
 
 def _named(arms: list[Arm], name: str) -> list[Arm]:
@@ -56,15 +76,20 @@ def _named(arms: list[Arm], name: str) -> list[Arm]:
     return found
 
 
-def sample(space: Space, budget: int) -> list[dict[str, Any]]:
-    """Every combination, or `budget` of them spread evenly. A larger budget adds to a smaller."""
-    sizes = [len(values) for values in space.values()]
-    if math.prod(sizes) <= budget:
-        picks = dict.fromkeys(itertools.product(*map(range, sizes)))
-    else:
-        from scipy.stats import qmc  # A second to import, which most studies are spared.
+def size(space: Space) -> float:
+    return math.prod(math.inf if isinstance(v, Range) else len(v) for v in space.values())
 
-        points, picks = qmc.Halton(len(sizes), seed=0), {}
-        while len(picks) < budget:
-            picks[tuple((points.random(1)[0] * sizes).astype(int))] = None
-    return [{name: space[name][i] for name, i in zip(space, pick, strict=True)} for pick in picks]
+
+def first(space: Space, budget: int, defaults: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Every combination if the budget allows. Else the one that is closest to the defaults."""
+    if size(space) <= budget:
+        return [dict(zip(space, each, strict=True)) for each in itertools.product(*space.values())]
+
+    def closest(values: Any, default: Any) -> Any:
+        if not isinstance(values, Range):
+            return default if default in values else values[0]
+        if isinstance(default, int | float):
+            return min(max(default, values.low), values.high)
+        return values.value((values.position(values.low) + values.position(values.high)) / 2)
+
+    return [{name: closest(values, defaults.get(name)) for name, values in space.items()}]

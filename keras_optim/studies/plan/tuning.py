@@ -20,38 +20,32 @@ _STEEP = 4
 
 
 class Choice(NamedTuple):
-    #: The point with the best mean over all seeds.
+    #: The point with the best mean, and its score for each seed.
     best: Point
-    #: For each seed, the point at which it is scored: the one that was best for the next seed.
-    held_out: list[Point]
     scores: np.ndarray
-    was_tuned: bool
+    #: By how much those scores, added up, may look too good because they chose the point.
+    optimism: float
     #: How much better a rate between the best one and its neighbours might be.
     shortfall: float
     #: −1 or 1 if the best rate is the lowest or the highest of several, else 0.
     edge: int
 
 
-def choose(scores: Scores, seeds: int) -> Choice | None:
-    """Only a point at which every seed finished may be chosen. None if there is no such point.
-
-    Letting all the other seeds choose would tie the scores together: where rates are nearly
-    level, twenty seeds then find a difference that isn't there one time in eight.
-    """
-    usable = [p for p in sorted(scores) if len(scores[p]) == seeds and np.isfinite(scores[p]).all()]
-    if not usable:
+def choose(scores: Scores) -> Choice | None:
+    """The best of the points with the most seeds. A point that lost any run is never chosen."""
+    whole = [point for point in sorted(scores) if np.isfinite(scores[point]).all()]
+    if not whole:
         return None
+    seeds = max(len(scores[point]) for point in whole)
+    usable = [point for point in whole if len(scores[point]) == seeds]
     table = np.array([scores[point] for point in usable])
-    best, picks = usable[table.mean(axis=1).argmin()], np.roll(table.argmin(axis=0), -1)
+    totals = table.sum(axis=1)
+    best = usable[totals.argmin()]
+    # Scoring each seed at the point that the other seeds chose can't look too good.
+    held_out = table[(totals[:, None] - table).argmin(axis=0), np.arange(seeds)]
+    optimism = max(held_out.sum() - totals.min(), 0) if seeds > 1 else 0
     curve = Curve.around(best, scores)
-    return Choice(
-        best,
-        [usable[pick] for pick in picks],
-        table[picks, np.arange(seeds)],
-        was_tuned=len(scores) > 1,
-        shortfall=max(curve.gain(-1), curve.gain(1)),
-        edge=curve.edge,
-    )
+    return Choice(best, scores[best], optimism, max(curve.gain(-1), curve.gain(1)), curve.edge)
 
 
 class Curve(NamedTuple):

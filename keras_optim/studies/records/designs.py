@@ -11,7 +11,7 @@ from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan.design import MEANINGS, Design, Entry, Setting
 from keras_optim.tracking.store.client import Store
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PAGE = 1000
 _HEAD_TAG = "keras_optim.study."
 _PART_TAG = "keras_optim.part."
@@ -78,11 +78,17 @@ def of_work(store: Store, experiment_id: str, work: str) -> list[Design]:
 
 
 def save(store: Store, experiment_id: str, design: Design) -> None:
-    """The parts go to the tags that the stored head does not list, so a reader sees no mix."""
+    """An unfinished design never replaces a finished one, whose verdict would be lost.
+
+    The parts go to the tags that the stored head does not list, so a reader sees no mix.
+    """
     packed = base64.b64encode(zlib.compress(json.dumps(design.as_data()).encode())).decode()
     length = store.limits.characters
     with store.guarded():
-        earlier = _heads(store.client.get_experiment(experiment_id).tags, design.study)
+        stored = store.client.get_experiment(experiment_id).tags
+        earlier = _heads(stored, design.study)
+        if earlier and not design.is_complete and _design(earlier[0], stored).is_complete:
+            return
         side = "b" if earlier and earlier[0]["parts"][0].endswith(".a0") else "a"
         tags = {
             f"{_PART_TAG}{design.study}.{side}{number}": packed[start : start + length]

@@ -1,9 +1,13 @@
 """A flat run for each trial. Studies of one set-up share the runs of the arms that they share."""
 
+import collections
 import dataclasses
+import getpass
 import json
 import math
+import socket
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,7 +24,10 @@ STUDY_TAG = "study"
 JUDGED = "judged_"
 _SETUP_TAG = "keras_optim.setup"
 _TRIAL_TAG = "keras_optim.trial"
+_MACHINE_TAG = "keras_optim.machine"
 _BRIEF = "brief:"
+#: These states end as FINISHED in MLflow, and are told apart by a tag and by the name.
+_MARKED = ("diverged", "stopped")
 _MOST_STUDIES = 36  # As many IDs as fit a tag on Azure.
 
 
@@ -30,7 +37,7 @@ class Piece:
 
     trial: Trial
     points: list[Any] = dataclasses.field(default_factory=list)
-    #: "running", and in the last piece "finished", "diverged" or "failed".
+    #: "running", and in the last piece "finished", "stopped", "diverged" or "failed".
     state: str = "running"
     is_first: bool = True
     params: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -39,6 +46,8 @@ class Piece:
     seconds: float = 0.0
     #: In the last piece: each metric's last value.
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: In the last piece: the monitor after each epoch, with the sign that makes lower better.
+    scores: list[float] = dataclasses.field(default_factory=list)
     error: str | None = None
 
 
@@ -46,7 +55,7 @@ class Record(NamedTuple):
     """A trial as it is read back."""
 
     run_id: str
-    #: "finished", "diverged", "failed", or "partial" while it trains or if it was cut off.
+    #: "finished", "stopped", "diverged", "failed", or "partial" if it has not ended.
     state: str
     metrics: Mapping[str, float]
     error: str | None = None
@@ -54,8 +63,8 @@ class Record(NamedTuple):
     tags: Mapping[str, str] = {}
 
     def value(self, metric: str) -> float:
-        """NaN unless the run finished."""
-        if self.state != "finished":
+        """NaN if the run was lost."""
+        if self.state not in ("finished", "stopped"):
             return math.nan
         return self.metrics.get(JUDGED + metric, self.metrics.get(metric, math.nan))
 
@@ -73,6 +82,10 @@ class Record(NamedTuple):
         return improvement > 0.01 * abs(loss) < gain
 
 
+def _machine() -> str:
+    return f"{zlib.crc32(f'{getpass.getuser()}@{socket.gethostname()}'.encode()):08x}"
+
+
 class Records:
     """One study in one store."""
 
@@ -82,6 +95,8 @@ class Records:
         self.design = design
         #: The runs that are still training, each with its ID and its start.
         self._open: dict[Trial, tuple[str, int]] = {}
+        #: The stored runs by their setting's key, each as a trial of no arm.
+        self._by_key: dict[str, list[tuple[Trial, Record]]] = collections.defaultdict(list)
 
     @classmethod
     def find(cls, store: Store, experiment: str | None, study: str | None) -> "Records":
@@ -97,8 +112,8 @@ class Records:
 
     def write(self, piece: Piece) -> None:
         trial, has_ended = piece.trial, piece.state != "running"
-        name = "diverged: " * (piece.state == "diverged") + self.design.name_of(trial)
-        tags = {"diverged": str(piece.state == "diverged").lower()}
+        name = f"{piece.state}: " * (piece.state in _MARKED) + self.design.name_of(trial)
+        tags = {state: str(piece.state == state).lower() for state in _MARKED}
         tags |= {"error": piece.error[: self.store.limits.characters]} if piece.error else {}
         if piece.is_first:
             if trial in self._open:  # Its worker died, and it has started again.
@@ -122,6 +137,7 @@ class Records:
         return {
             STUDY_TAG: self.design.study,
             _SETUP_TAG: self.design.setup,
+            _MACHINE_TAG: _machine(),
             _TRIAL_TAG: json.dumps([key, trial.learning_rate, trial.seed]),
         }
 
@@ -136,31 +152,38 @@ class Records:
                 self.store.send(batch)
         self._open.clear()
 
-    def _stored(self) -> list[tuple[Trial, Record]]:
+    def refresh(self) -> None:
         design = self.design
         query = f"tags.`{_SETUP_TAG}` = '{design.setup}'" if design.setup else self.query
         with self.store.guarded():
             runs = list(designs.pages(self.store.client.search_runs, [self.experiment_id], query))
-        places = {
-            setting.key: (arm, number)
-            for arm, entry in design.arms.items()
-            for number, setting in enumerate(entry.settings)
-        }
-        stored = []
+        self._by_key.clear()
         for run in runs:
             data = run.data
             key, rate, seed = json.loads(data.tags[_TRIAL_TAG])
-            if place := places.get(key.removeprefix(_BRIEF) if design.setup else key):
-                state = {"FINISHED": "finished", "FAILED": "failed"}.get(run.info.status, "partial")
-                if state == "finished" and data.tags["diverged"] == "true":
-                    state = "diverged"
-                trial = Trial(place[0], rate, seed, place[1], key not in places)
-                parts = (data.metrics, data.tags.get("error"), data.params, data.tags)
-                stored.append((trial, Record(run.info.run_id, state, *parts)))
-        return stored
+            state = {"FINISHED": "finished", "FAILED": "failed"}.get(run.info.status, "partial")
+            if state == "finished":
+                state = next((each for each in _MARKED if data.tags.get(each) == "true"), state)
+            is_brief = bool(design.setup) and key.startswith(_BRIEF)
+            trial = Trial("", rate, seed, 0, is_brief, state == "stopped")
+            parts = (data.metrics, data.tags.get("error"), data.params, data.tags)
+            record = Record(run.info.run_id, state, *parts)
+            self._by_key[key[len(_BRIEF) * is_brief :]].append((trial, record))
+
+    def _of(self, arm: str, setting: int) -> list[tuple[Trial, Record]]:
+        """The newest first."""
+        found = self._by_key[self.design.arms[arm].settings[setting].key]
+        return [(trial._replace(arm=arm, setting=setting), record) for trial, record in found]
 
     def read(self) -> dict[Trial, Record]:
-        stored = {trial: record for trial, record in self._stored() if record.state != "partial"}
+        self.refresh()
+        stored = {
+            trial: record
+            for arm, entry in self.design.arms.items()
+            for setting in range(len(entry.settings))
+            for trial, record in self._of(arm, setting)
+            if record.state != "partial"
+        }
         if not self.design.setup:
             self._list_what_was_tried(stored)
         return stored
@@ -175,13 +198,13 @@ class Records:
             rates = [*lower[: design.extend], *design.learning_rates, *higher[: design.extend]]
             entry.tried = {Point(0, rate): design.seeds for rate in rates}
 
-    def keep_finished(self) -> dict[Trial, Record]:
-        """Delete what has to run again, so that each trial ends with one run."""
+    def keep_finished(self, arm: str, setting: int) -> dict[Trial, Record]:
+        """Delete the runs that have to be trained again. Another machine's may be alive."""
         kept = {}
-        for trial, record in self._stored():
-            if record.state in ("finished", "diverged") and trial not in kept:
+        for trial, record in self._of(arm, setting):
+            if record.state not in ("failed", "partial"):
                 kept[trial] = record
-            else:
+            elif record.state == "failed" or record.tags.get(_MACHINE_TAG) == _machine():
                 self._delete(record.run_id)
         return kept
 

@@ -1,6 +1,5 @@
 """A study's figures: four panels for each group of arms."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +30,7 @@ _MARKS = {
     "diverged": ("x", "×"),
     "collapsed": ("v", "▼"),
     "failed": ("s", "■"),
+    "stopped": ("1", "Y"),
     "off the scale": ("+", "+"),
 }
 
@@ -38,15 +38,12 @@ _MARKS = {
 Looks = dict[str, dict[str, Any]]
 
 
-def _groups(findings: Findings) -> Iterator[tuple[str, Looks]]:
+def _groups(findings: Findings) -> Iterator[Looks]:
     arms = findings.design.arms
     for group in dict.fromkeys(entry.group for entry in arms.values()):
         names = [name for name, entry in arms.items() if entry.group == group]
-        looks = itertools.cycle(itertools.product(_DASHES, colours.PALETTE))
-        yield (
-            group,
-            {n: {"color": c, "linestyle": d} for n, (d, c) in zip(names, looks, strict=False)},
-        )
+        dashes = {name: _DASHES[i // len(colours.PALETTE) % 4] for i, name in enumerate(names)}
+        yield {n: {"color": colours.of(findings.design, n), "ls": dashes[n]} for n in names}
 
 
 def _legend(figure: Any, looks: Looks, characters: int) -> None:
@@ -63,7 +60,7 @@ def overview(findings: Findings) -> Figure:
         figure = Figure(size, dpi=110 if len(groups) < 5 else 70, layout="constrained")
         figure.suptitle(findings.design.title, fontweight="bold", x=0.004, ha="left")
         parts = figure.subfigures(len(groups), squeeze=False).flat
-        for (_, looks), part in zip(groups, parts, strict=True):
+        for looks, part in zip(groups, parts, strict=True):
             for draw, axes in zip(_PANELS, part.subplots(rows, columns).flat, strict=True):
                 draw(axes, findings, looks)
             _legend(part, looks, 55 * columns)
@@ -72,7 +69,7 @@ def overview(findings: Findings) -> Figure:
 
 def panels(findings: Findings) -> Iterator[tuple[str, Figure]]:
     """The overview's panels one by one, each with its title, for a page that may be narrow."""
-    for _, looks in _groups(findings):
+    for looks in _groups(findings):
         for draw in _PANELS:
             with rc_context(_OWN_STYLE):
                 figure = Figure((4.8, 3.7 + 0.1 * len(looks)), dpi=150, layout="constrained")
@@ -135,7 +132,13 @@ def _results_by_rate(findings: Findings, arm: str) -> pd.Series:
         return pd.Series(dtype=float)
     best = runs.by_rate(judging.key).iloc[curve.best].mean()
     line = best + judging.sign * pd.Series(curve.rises, curve.rates)
-    return line.mask(np.isinf(line) | line.index.isin(list(findings.lost_rates(arm))))
+    return line.mask(np.isinf(line) | line.index.isin(list(_unfinished(findings, arm))))
+
+
+def _unfinished(findings: Findings, arm: str) -> dict[float, str]:
+    runs = findings.arms[arm]
+    stopped = {p.rate: "stopped" for p in runs.entry.stopped if p.setting == runs.setting}
+    return stopped | findings.lost_rates(arm)
 
 
 def _sensitivity(axes: Axes, findings: Findings, looks: Looks) -> None:
@@ -167,7 +170,7 @@ def _sensitivity(axes: Axes, findings: Findings, looks: Looks) -> None:
                 zorder=3,
             )
         marks = dict.fromkeys(line.index[sign * line > limit], "off the scale")
-        for rate, kind in (marks | findings.lost_rates(arm)).items():
+        for rate, kind in (marks | _unfinished(findings, arm)).items():
             place = {"transform": axes.get_xaxis_transform(), "color": colour, "mew": 1.8}
             axes.plot(rate, 0.5 + sign * (0.47 - row * position), _MARKS[kind][0], ms=5.5, **place)
             kinds.add(kind)

@@ -58,6 +58,8 @@ def _json(findings: Findings) -> str:
     content = {
         "design": findings.design.as_data(),
         "verdict": findings.verdict,
+        "advice": findings.advice,
+        "importance": rows(findings.importance),
         "best_arm": findings.best_arm,
         "code": summary.recommended_code(findings),
         "warnings": summary.warnings(findings),

@@ -1,7 +1,6 @@
 """A study's pages in MLflow, and the commands that lead to them."""
 
 import contextlib
-import itertools
 import json
 import re
 import shlex
@@ -18,6 +17,7 @@ from keras_optim.tracking.store import uri as uris
 from keras_optim.tracking.store.client import DEFAULT_EXPERIMENT, Store
 
 _VIEW_TAG = "mlflow.sharedViewState."
+_VERDICT_TAG = "keras_optim.verdict_of"
 
 
 def _port_file(store: Store) -> Path | None:
@@ -52,10 +52,13 @@ def command(findings: Findings, name: str, port: int | None = None) -> str:
     return shlex.join(words + ["--port", str(port)] * (port is not None))
 
 
-def _home(findings: Findings) -> str | None:
-    """The run that shows the verdict: the recommended arm's best."""
-    featured = findings.featured_runs()
-    return featured.get(findings.best_arm or "", next(iter(featured.values()), None))
+def _verdict_run(findings: Findings) -> str | None:
+    """The ID of the study's own run, which holds its verdict and its figure."""
+    records = findings.records
+    query = f"tags.`{_VERDICT_TAG}` = '{findings.design.study}'"
+    with records.store.guarded():
+        found = records.store.client.search_runs([records.experiment_id], query, max_results=1)
+    return found[0].info.run_id if found else None
 
 
 def of_arms(findings: Findings, port: int) -> dict[str, str]:
@@ -72,7 +75,7 @@ def _views(findings: Findings) -> dict[str, dict[str, Any]]:
     is_judged = any(JUDGED + judging.key in arm.featured.metrics for arm in findings.arms.values())
     metric = JUDGED * is_judged + judging.key
 
-    def charts(run_ids: Iterable[str], metrics: list[str]) -> dict[str, Any]:
+    def charts(run_ids: Iterable[str], metrics: list[str], scale: str = "linear") -> dict[str, Any]:
         listed = ", ".join(f"'{run_id}'" for run_id in run_ids)
         line = {"type": "LINE", "xAxisKey": "step", "metricSectionId": "all", "lineSmoothness": 0}
         cards = [
@@ -82,6 +85,7 @@ def _views(findings: Findings) -> dict[str, dict[str, Any]]:
                 "metricKey": name,
                 "runsCountToCompare": 100,
                 "displayPoints": True,
+                "xAxisScaleType": scale,
             }
             for name in dict.fromkeys(metrics)
         ]
@@ -96,10 +100,15 @@ def _views(findings: Findings) -> dict[str, dict[str, Any]]:
             "chartsSearchFilter": f"^({'|'.join(map(re.escape, dict.fromkeys(metrics)))})$",
         }
 
-    columns = [f"metrics.`{metric}`", "params.`learning_rate`", "tags.`diverged`"]
+    columns = [
+        f"metrics.`{metric}`",
+        "params.`learning_rate`",
+        "tags.`diverged`",
+        "tags.`collapsed`",
+    ]
     return {
         "Loss curves": charts(findings.featured_runs().values(), [judging.key, "val_loss", "loss"]),
-        "Step sizes": charts(findings.step_size_runs(), ["update_norm"]),
+        "Step sizes": charts(findings.step_size_runs().values(), ["update_norm"], "log"),
         "All runs": {
             "searchFilter": findings.records.query,
             "orderByKey": columns[0],
@@ -123,7 +132,7 @@ def of_study(findings: Findings, port: int) -> dict[str, str]:
         findings.records.experiment_id,
     )
     pages = {}
-    if findings.design.setup and findings.design.is_complete and (home := _home(findings)):
+    if home := _verdict_run(findings):
         pages["Verdict"] = links.run(base, experiment, home)
     for label, view in _views(findings).items():
         if key := _view_key(findings, label):
@@ -137,7 +146,7 @@ def of_study(findings: Findings, port: int) -> dict[str, str]:
 
 
 def publish(findings: Findings, figure: bytes) -> None:
-    """Store the views, colour their runs, and put verdict and figure on the recommended arm's."""
+    """Store the views, colour their runs, and give the verdict and the figure a run."""
     records, store = findings.records, findings.records.store
     for label, view in _views(findings).items():
         if key := _view_key(findings, label):
@@ -145,14 +154,21 @@ def publish(findings: Findings, figure: bytes) -> None:
                 store.client.set_experiment_tag(
                     records.experiment_id, _VIEW_TAG + key, json.dumps(view)
                 )
-    for run_ids in (findings.featured_runs().values(), findings.step_size_runs()):
-        for run_id, colour in zip(run_ids, itertools.cycle(colours.PALETTE)):
-            records.tag(run_id, {"mlflow.runColor": colour})
-    if home := _home(findings):
-        with tempfile.TemporaryDirectory() as folder, store.guarded():
-            (path := Path(folder, "figure.png")).write_bytes(figure)
-            store.client.log_artifact(home, path)
-        records.tag(home, {"mlflow.note.content": _note(findings, home)})
+    design = findings.design
+    for arm, run_id in [*findings.featured_runs().items(), *findings.step_size_runs().items()]:
+        records.tag(run_id, {"mlflow.runColor": colours.of(design, arm)})
+    for trial in findings.collapsed:
+        name = f"collapsed: {design.name_of(trial)}"
+        run_id = findings.arms[trial.arm].records[trial].run_id
+        records.tag(run_id, {"collapsed": "true", "mlflow.runName": name})
+    home = _verdict_run(findings) or store.create_run(
+        records.experiment_id, f"Verdict: {design.title}", {_VERDICT_TAG: design.study}
+    )
+    with tempfile.TemporaryDirectory() as folder, store.guarded():
+        (path := Path(folder, "figure.png")).write_bytes(figure)
+        store.client.log_artifact(home, path)
+        store.client.set_terminated(home)
+    records.tag(home, {"mlflow.note.content": _note(findings, home)})
 
 
 def _as_text(line: str) -> str:
@@ -165,6 +181,6 @@ def _note(findings: Findings, run_id: str) -> str:
     parts = [f"**{_as_text(findings.design.title)}**", _as_text(findings.advice), code]
     parts += [
         _as_text(findings.verdict),
-        f'<img src="get-artifact?path=figure.png&run_uuid={run_id}" width="640" alt="figure.png">',
+        f'<img src="get-artifact?path=figure.png&run_uuid={run_id}" width="480" alt="figure.png">',
     ]
     return "\n\n".join(filter(None, parts))

@@ -17,7 +17,7 @@ def _places(margin: float) -> int:
 
 def _estimate(mean: float, high: float) -> str:
     if not (margin := high - mean) > 0:
-        return NOTHING if math.isnan(mean) else f"{mean:.4g}"
+        return NOTHING if math.isnan(mean) else f"{mean:z.4g}"
     if not -3 <= (places := _places(margin)) <= 5:
         return f"{mean:.6g} ± {margin:.1g}"
     return f"{mean:z.{max(places, 0)}f} ± {margin:.{max(places, 0)}f}"
@@ -25,9 +25,9 @@ def _estimate(mean: float, high: float) -> str:
 
 def _difference(mean: float, low: float, high: float) -> str:
     if not high > low:
-        return NOTHING if math.isnan(mean) else f"{mean:+.4g}"
+        return NOTHING if math.isnan(mean) else f"{mean:+z.4g}"
     places = _places((high - low) / 2)
-    style = f"+.{max(places, 0)}f" if -3 <= places <= 5 else "+.2g"
+    style = f"+z.{max(places, 0)}f" if -3 <= places <= 5 else "+z.2g"
     return f"{mean:{style}} ({low:{style}} to {high:{style}})"
 
 
@@ -61,6 +61,7 @@ def outcomes(findings: Findings) -> pd.DataFrame:
             "outcome": row.outcome or NOTHING,
             metric: _estimate(row[metric], row[f"{metric}_high"]),
             "difference": _difference(row.difference, row.difference_low, row.difference_high),
+            "seeds": str(row.seeds),
             "best rate": _rate(row),
             "best setting": row.best_setting or NOTHING,
         }
@@ -73,7 +74,8 @@ def costs(findings: Findings) -> pd.DataFrame:
         steps, ends = row.steps_to_target, (row.lowest_working_rate, row.highest_working_rate)
         reached = "not reached" if math.isinf(steps) else f"{steps:,.0f}"
         has_rate = not math.isnan(row.best_rate)
-        lost = [f"{row[how]} {how}" for how in ("diverged", "collapsed", "failed") if row[how]]
+        endings = ("stopped", "diverged", "collapsed", "failed")
+        lost = [f"{row[how]} {how}" for how in endings if row[how]]
         return {
             "steps to target": reached if has_rate else NOTHING,
             "time to target": _time(row.seconds_to_target),
@@ -94,9 +96,21 @@ def metrics(findings: Findings) -> pd.DataFrame:
     return shown.map(lambda mean: _estimate(mean, math.nan))
 
 
+def importance(findings: Findings) -> pd.DataFrame:
+    """Empty if nothing but the rate was tuned."""
+    rows = findings.importance.set_index("arm")
+    cells = {
+        "tuned option": rows["option"],
+        "mattered": rows["mattered"].map({True: "yes", False: "no"}),
+    }
+    effect = {f"its effect on {findings.judging.monitor}": rows["effect"].map("{:.2g}".format)}
+    return pd.DataFrame(cells | effect)
+
+
 def tables(findings: Findings) -> dict[str, pd.DataFrame]:
     named = {
         "Outcome": outcomes(findings),
+        "What mattered": importance(findings),
         "Every metric": metrics(findings),
         "Cost": costs(findings),
     }
@@ -137,8 +151,10 @@ def notes(findings: Findings) -> list[str]:
     )
     if judging.reported != judging.monitor:
         lines.append(f"Rates and settings were chosen by {judging.monitor}.")
-    if findings.design.seeds > 1:
+    if findings.table["seeds"].max() > 1:
         lines.append("Intervals are 95%. A difference's allows for imperfect tuning.")
+    if findings.table["seeds"].nunique() > 1:
+        lines.append("A difference is taken over the seeds that both arms have.")
     if not math.isnan(findings.target):
         lines.append(f"The target is a {judging.monitor} of {findings.target:.4g}.")
     return lines

@@ -75,8 +75,10 @@ def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[poo
             stack.callback(ray.shutdown)
         on_a_node = max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"])
         gpus = gpus_for_a_run(gpus_per_run, on_a_node, _gpus_within_reach(ray))
+        # Ray leaves every GPU visible to a worker that asked for none.
+        environment = pool.environment() | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
         worker = ray.remote(pool.Worker).options(
-            num_cpus=1, num_gpus=gpus, runtime_env={"env_vars": pool.environment()}
+            num_cpus=1, num_gpus=gpus, runtime_env={"env_vars": environment}
         )
         packed = ray.put(pool.pack(plan))
 

@@ -4,18 +4,23 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_optim.studies.plan import search
+from keras_optim.studies.analysis import comparison
+from keras_optim.studies.analysis.arms import ArmRuns
+from keras_optim.studies.errors import StudyError
+from keras_optim.studies.plan import pruning, search
 from keras_optim.studies.plan.design import Trial
 from keras_optim.studies.plan.plan import Plan
-from keras_optim.studies.records import designs, lease
+from keras_optim.studies.records import designs, locks
 from keras_optim.studies.records.runs import Record, Records
 from keras_optim.studies.run import cluster, identity, pool, workers
 from keras_optim.studies.run.pool import Executor, Job
@@ -24,6 +29,8 @@ from keras_optim.tracking.store.uri import TrackingError
 
 #: Called with the number of runs that are done and the number expected.
 Progress = Callable[[int, int], None]
+#: The runs to train, each with the bars at which it may be stopped.
+Requests = dict[Trial, list[float]]
 
 WRITES_AHEAD = 8
 _SAVE_SECONDS = 30
@@ -46,38 +53,53 @@ class Machines:
 
 
 def run(
-    plan: Plan, store: Store, experiment_id: str, machines: Machines, progress: Progress
+    plan: Plan,
+    store: Store,
+    experiment_id: str,
+    machines: Machines,
+    progress: Progress,
+    deadline: float,
 ) -> Records:
+    """`deadline` is on the clock of `time.monotonic`, and may be infinite."""
     records = Records(store, experiment_id, plan.design)
     with machines.executor(plan) as execute:
         identity.describe(plan, execute)
-        with lease.held(records):
-            identity.identify(plan.design, designs.of_work(store, experiment_id, plan.design.work))
-            _Sweep(plan, records, execute, progress).run(machines.is_parallel)
+        with locks.held(records):
+            identity.identify(plan, designs.of_work(store, experiment_id, plan.design.work))
+            records.refresh()
+            _Sweep(plan, records, execute, progress, deadline).run(machines.is_parallel)
     return records
 
 
+class _OutOfTimeError(Exception):
+    pass
+
+
 class _Sweep:
-    def __init__(self, plan: Plan, records: Records, execute: Executor, progress: Progress) -> None:
+    def __init__(
+        self, plan: Plan, records: Records, execute: Executor, progress: Progress, deadline: float
+    ) -> None:
         self._plan, self._design, self._records = plan, plan.design, records
-        self._execute, self._progress = execute, progress
-        self._stored = records.keep_finished()
+        self._execute, self._progress, self._deadline = execute, progress, deadline
+        self._searches = {arm: search.Progress() for arm in plan.arms}
+        self._stored: dict[Trial, Record] = {}
+        self._curves: dict[Trial, list[float]] = {}
+        #: How many of each arm's settings have been looked up in the store.
+        self._looked_up = dict.fromkeys(plan.arms, 0)
         self._expected = {arm: plan.runs_of(arm) for arm in plan.arms}
         self._used: set[Trial] = set()
+        self._seconds_of_runs: list[float] = []
         self._saved = -math.inf
         # Writes go on beside the next run's training. Ctrl-C lets those that are queued finish.
         self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._writes: collections.deque[concurrent.futures.Future[None]] = collections.deque()
 
     def run(self, is_parallel: bool) -> None:
-        arms = list(self._design.arms)
         try:
-            if is_parallel:
-                self._find_starts(arms)
-            searches = map(self._trials, arms)
-            # One process takes arm after arm, so that each is compiled once.
-            for trials in search.together(searches) if is_parallel else itertools.chain(*searches):
-                self._train(list(trials))
+            try:
+                self._train_all(is_parallel)
+            except _OutOfTimeError:
+                self._design.ran_out_of_time = True
             while self._writes:
                 self._writes.popleft().result()
             self._design.is_complete = True
@@ -87,6 +109,32 @@ class _Sweep:
                 self._records.abandon()
                 if self._used:
                     self._records.save_design()
+        if not self._used:
+            raise StudyError("The time ran out before any run had ended. Allow more `minutes`.")
+
+    def _train_all(self, is_parallel: bool) -> None:
+        design, arms, is_timed = self._design, list(self._design.arms), self._deadline < math.inf
+
+        def follow(searches: Iterable[Iterator[Requests]]) -> None:
+            # With time to spare, one process takes arm after arm, so each is compiled once.
+            in_step = is_parallel or is_timed
+            for requests in search.together(searches) if in_step else itertools.chain(*searches):
+                self._train(requests)
+
+        if is_parallel:
+            self._find_starts(arms)
+        follow(
+            itertools.chain(self._tune(a), self._step_sizes(a) if not is_timed else ())
+            for a in arms
+        )
+        while wanted := comparison.seeds_wanted(
+            design, {arm: ArmRuns(design, arm, self._stored) for arm in arms}
+        ):
+            follow(
+                self._requests(a, search.deepen(self._searches[a], n, not design.listed_rates(a)))
+                for a, n in wanted.items()
+            )
+        follow(map(self._step_sizes, arms))
 
     def _find_starts(self, arms: list[str]) -> None:
         design = self._design
@@ -94,50 +142,127 @@ class _Sweep:
         for arm, rate in self._execute([Job("find_start", (arm,)) for arm in lacking]):
             design.arms[arm].start = rate
 
-    def _trials(self, arm: str) -> Iterator[dict[Trial, None]]:
-        """The runs that the arm needs next, for as long as none fails."""
-        design, entry, progress = self._design, self._design.arms[arm], search.Progress()
+    def _tune(self, arm: str) -> Iterator[Requests]:
+        plan, design, entry, sampler = self._plan, self._design, self._design.arms[arm], None
         self._find_starts([arm])
-        common = (progress, len(entry.settings), design.seeds)
-        if rates := design.listed_rates(arm):
-            requests = search.listed(*common, rates, 0 if entry.own_rates else design.extend)
-        else:
-            requests = search.adaptive(*common, entry.start or 1.0)
-        for request in requests:
-            entry.tried |= request
-            self._expected[arm] = max(self._expected[arm], sum(entry.tried.values()))
-            trials = {
-                point: [Trial(arm, point.rate, seed, point.setting) for seed in range(seeds)]
-                for point, seeds in request.items()
-            }
-            yield dict.fromkeys(itertools.chain(*trials.values()))
-            for point, seeds in trials.items():
-                records = [self._stored[trial] for trial in seeds]
-                if any(record.state == "failed" for record in records):
-                    return
-                progress.scores[point] = np.array([each.score(design.judging) for each in records])
-                progress.learned |= {point} if any(each.has_learned for each in records) else set()
-        self._expected[arm] = sum(entry.tried.values()) + design.step_size_trial(arm).is_brief
-        yield {design.step_size_trial(arm): None}
+        if plan.is_sampled(arm):
+            from keras_optim.studies.plan.sampling import Sampler  # Optuna is slow to import.
 
-    def _train(self, trials: list[Trial]) -> None:
+            add = functools.partial(plan.add_setting, arm)
+            sampler = Sampler(plan.spaces[arm], plan.values[arm][0], plan.budget, add)
+        common = (self._searches[arm], len(entry.settings), design.first_seeds)
+        if rates := design.listed_rates(arm):
+            extend, is_timed = 0 if entry.own_rates else design.extend, self._deadline < math.inf
+            yield from self._requests(arm, search.listed(*common, rates, extend, sampler, is_timed))
+        else:
+            yield from self._requests(arm, search.adaptive(*common, entry.start or 1.0, sampler))
+        self._expected[arm] = sum(entry.tried.values())
+
+    def _step_sizes(self, arm: str) -> Iterator[Requests]:
+        if (trial := self._design.step_size_trial(arm)).is_brief and trial not in self._used:
+            self._expected[arm] += 1
+            yield {trial: []}
+
+    def _requests(self, arm: str, points: search.Search) -> Iterator[Requests]:
+        """The runs that a search asks for, for as long as none fails."""
+        entry, progress = self._design.arms[arm], self._searches[arm]
+        for request in points:
+            for setting in range(self._looked_up[arm], len(entry.settings)):
+                self._stored |= self._records.keep_finished(arm, setting)
+            self._looked_up[arm], bars = len(entry.settings), self._bars(arm)
+            self._expected[arm] = max(self._expected[arm], sum((entry.tried | request).values()))
+            yield {
+                Trial(arm, point.rate, seed, point.setting): bars if seeds == 1 else []
+                for point, seeds in request.items()
+                for seed in range(seeds)
+            }
+            runs = ArmRuns(self._design, arm, self._stored, only=request)
+            if runs.count("failed"):
+                return
+            progress.scores |= runs.scores
+            progress.learned |= {trial.point for trial, r in runs.records.items() if r.has_learned}
+            progress.stopped, progress.is_hurried = entry.stopped, self._is_hurried()
+
+    def _is_hurried(self) -> bool:
+        """Whether the time that is left only suffices to give each arm's best point its seeds."""
+        needed = len(self._design.arms) * (self._design.first_seeds + 2)
+        pace = statistics.median(self._seconds_of_runs or [0])
+        return time.monotonic() + needed * pace > self._deadline
+
+    def _curve(self, trial: Trial) -> list[float]:
+        if trial not in self._curves:
+            judging = self._design.judging
+            history = self._records.history(self._stored[trial].run_id, judging.key)
+            self._curves[trial] = list(judging.sign * history)
+        return self._curves[trial]
+
+    def _bars(self, arm: str) -> list[float]:
+        """They come from runs that have ended, so the order in which others end changes nothing."""
+        plan, progress = self._plan, self._searches[arm]
+        best = min(sorted(progress.scores), key=lambda p: progress.score(p, 1), default=None)
+        if not plan.prunes or self._design.listed_rates(arm) or best not in progress.learned:
+            return []
+        is_constant = (
+            not {"schedule", "warmup"} & plan.spaces[arm].keys() and plan.arms[arm].is_constant
+        )
+        curve = self._curve(Trial(arm, best.rate, 0, best.setting, False, best in progress.stopped))
+        return (
+            pruning.bars(np.array(curve), is_constant) if len(curve) == self._design.epochs else []
+        )
+
+    def _train(self, requests: Requests) -> None:
         if time.monotonic() - self._saved > _SAVE_SECONDS:
             self._records.save_design()
             self._saved = time.monotonic()
-        for trial in trials:
-            if trial in self._stored and trial not in self._used:
-                self._used.add(trial)
-                self._write(self._records.adopt, self._stored[trial])
-        self._progress(len(self._used), sum(self._expected.values()))
-        missing = [trial for trial in trials if trial not in self._stored]
-        for piece in self._execute(
-            [Job("train", (each, self._design.judging)) for each in missing]
-        ):
-            self._write(self._records.write, piece)
-            if piece.state != "running":
-                self._stored[piece.trial] = Record("", piece.state, piece.metrics)
-                self._used.add(piece.trial)
-                self._progress(len(self._used), sum(self._expected.values()))
+        jobs = []
+        for trial, bars in requests.items():
+            stopped = trial._replace(is_stopped=True)
+            if stopped in self._stored and pruning.is_hopeless(self._curve(stopped), bars):
+                self._use(stopped)
+            elif trial in self._stored:
+                self._use(trial)
+            else:
+                values = self._plan.values[trial.arm][trial.setting]
+                jobs.append(Job("train", (trial, values, self._design.judging, bars)))
+        if self._deadline < math.inf:  # Every arm gets a seed before any gets the next.
+            jobs.sort(key=lambda job: job.arguments[0].seed)
+        last_end = time.monotonic()
+        with contextlib.closing(self._execute(jobs)) as pieces:
+            for piece in pieces if last_end < self._deadline or not jobs else ():
+                self._write(self._records.write, piece)
+                if piece.state != "running":
+                    trial = piece.trial._replace(is_stopped=piece.state == "stopped")
+                    self._stored[trial] = Record("", piece.state, piece.metrics)
+                    self._curves[trial] = piece.scores
+                    self._use(trial)
+                    self._seconds_of_runs.append(time.monotonic() - last_end)
+                    last_end = time.monotonic()
+                if time.monotonic() >= self._deadline:
+                    break
+        for trial in requests:
+            self._note(trial)
+        if jobs and time.monotonic() >= self._deadline:
+            raise _OutOfTimeError
+
+    def _use(self, trial: Trial) -> None:
+        if trial not in self._used and self._stored[trial].run_id:
+            self._write(self._records.adopt, self._stored[trial])
+        self._used.add(trial)
+        self._note(trial._replace(is_stopped=False))
+        self._progress(len(self._used), max(len(self._used), sum(self._expected.values())))
+
+    def _note(self, trial: Trial) -> None:
+        """Enter a run in the design once it has ended, and the seeds before it have too."""
+        entry, point = self._design.arms[trial.arm], trial.point
+        if trial.is_brief or entry.tried.get(point, 0) < trial.seed:
+            return
+        if trial in self._used:
+            entry.stopped.discard(point)
+        elif trial._replace(is_stopped=True) in self._used:
+            entry.stopped.add(point)
+        else:
+            return
+        entry.tried[point] = max(entry.tried.get(point, 0), trial.seed + 1)
 
     def _write(self, function: Callable[[Any], None], argument: Any) -> None:
         self._writes.append(self._writer.submit(function, argument))

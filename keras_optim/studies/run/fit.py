@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_optim.studies.plan import pruning, recipes
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import Design, Trial
 from keras_optim.studies.records.runs import JUDGED
@@ -27,7 +28,7 @@ CHUNK_SECONDS = 2.0
 
 
 class Fit:
-    """`initial` holds the untrained model's validation logs."""
+    """`initial` holds the untrained model's validation logs, and `bars` are those of `pruning`."""
 
     def __init__(
         self,
@@ -37,26 +38,28 @@ class Fit:
         trial: Trial,
         initial: dict[str, Any],
         series: Series,
+        bars: list[float],
     ) -> None:
         self._trainer, self._design, self._arm, self._trial = trainer, design, arm, trial
-        self._series = series
+        self._series, self._bars, self._shape = series, bars, recipes.shape(arm)
         self._inspector = trainer.loop.inspector
         problem = trainer.models.problem
         self._hooks = hooks.Hooks(
             problem.new_callbacks(), trainer.loop, design.epochs, problem.steps_per_epoch
         )
         per_update = self._inspector.batches_per_update
-        self._observed = np.r_[sampling.measured_batches(design.steps, per_update), [False] * BLOCK]
+        self._observed = np.r_[sampling.measured_batches(arm.steps, per_update), [False] * BLOCK]
         self._last_step = math.inf
         if trial.is_brief:
-            self._last_step = min(sampling.EARLY_UPDATES * per_update, design.steps)
+            self._last_step = min(sampling.EARLY_UPDATES * per_update, arm.steps)
         #: The peak rate, until a callback changes it.
         self._rate = trial.learning_rate
         self._step = self._updates = 0
         self._start_loss = float(initial["val_loss"])
         self._paces: list[float] = []
         self._best: dict[str, Any] = {}
-        self.has_diverged = False
+        self.scores: list[float] = []
+        self.has_diverged = self.is_stopped = False
         series.add_all({f"initial_{name}": value for name, value in initial.items()}, 0)
 
     def run(self) -> Iterator[None]:
@@ -80,7 +83,8 @@ class Fit:
             if epoch == 0:  # One batch alone may happen to be easy, and so may the validation.
                 self._start_loss = max(self._start_loss, losses[0])
             logs = self._end_epoch(epoch, losses, sizes)
-            if self.has_diverged or trainer.model.stop_training:
+            self.is_stopped = pruning.is_hopeless(self.scores, self._bars)
+            if self.has_diverged or self.is_stopped or trainer.model.stop_training:
                 break
             yield
         if not trainer.is_ours:  # Keras' own give their average only at the end.
@@ -97,7 +101,7 @@ class Fit:
     def _call(self, hook: str, *arguments: Any) -> None:
         """A callback that sets the rate rescales the rest of the schedule."""
         if self._hooks:
-            shape = float(self._arm.shape(np.array([self._updates]))[0])
+            shape = float(self._shape.take(self._updates, mode="clip"))
             changed = self._hooks.call(hook, *arguments, rate=self._rate * shape)
             if changed is not None and shape:
                 self._rate = changed / shape
@@ -107,8 +111,8 @@ class Fit:
             self._call("on_train_batch_begin", batch, {})
         coming = self._updates + np.arange(BLOCK)
         rates = np.empty(BLOCK)
-        rates[coming % BLOCK] = self._rate * self._arm.shape(coming)
-        place = min(self._step, self._design.steps)  # A stream's passes may differ in length.
+        rates[coming % BLOCK] = self._rate * self._shape.take(coming, mode="clip")
+        place = min(self._step, self._arm.steps)  # A stream's passes may differ in length.
         observed, began = self._observed[place : place + BLOCK], time.perf_counter()
         results, seen = self._trainer.train(chunk, observed, rates)
         self._trainer.pace = (time.perf_counter() - began) / len(results)
@@ -150,6 +154,7 @@ class Fit:
                     hooks.plain({k.removeprefix("val_"): v for k, v in validation.items()}),
                 )
             self._series.add_all(logs := {"epoch_loss": epoch_loss, **validation}, self._step)
+            self.scores.append(judging.sign * float(logs[judging.key]))
             factor = FINAL_BLOW_UP if epoch + 1 == self._design.epochs else BLOW_UP
             limit = self._start_loss + (factor - 1) * max(abs(self._start_loss), 1.0)
             loss = float(logs["val_loss"])

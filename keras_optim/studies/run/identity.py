@@ -51,8 +51,9 @@ def _settled(judging: Judging, metrics: dict[str, str | None]) -> Judging:
     return dataclasses.replace(judging, monitor=monitor, mode=mode)
 
 
-def identify(design: Design, earlier: list[Design]) -> None:
+def identify(plan: Plan, earlier: list[Design]) -> None:
     """Fill in `setup` and `study`, and what earlier studies found out about the same arms."""
+    design = plan.design
 
     def behaves_alike(other: Design) -> bool:
         return np.allclose(other.probe, design.probe, _SAME_BEHAVIOUR, atol=0, equal_nan=True)
@@ -66,10 +67,13 @@ def identify(design: Design, earlier: list[Design]) -> None:
                 "The problem reads like that of an earlier study but computes other losses, so "
                 "no runs were reused."
             )
-    starts = {e.settings[0].key: e.start for o in alike for e in o.arms.values() if e.start}
-    for entry in design.arms.values():
+    known = [(name, entry) for other in alike for name, entry in other.arms.items()]
+    starts = {entry.settings[0].key: entry.start for _, entry in known if entry.start}
+    colours = {name: entry.colour for name, entry in known if entry.colour is not None}
+    for name, entry in design.arms.items():
         entry.start = starts.get(entry.settings[0].key)
-    # Rates and seeds stay out of the ID, so that a study can be widened.
-    keys = [(entry.group, [each.key for each in entry.settings]) for entry in design.arms.values()]
+        entry.colour = colours.setdefault(name, max(colours.values(), default=-1) + 1)
+    # Rates, seeds and the budget stay out of the ID, so that a study can be widened.
+    keys = [(entry.group, entry.settings[0].key) for entry in design.arms.values()]
     judged = (design.judging.monitor, design.judging.mode)
-    design.study = fingerprint.of(design.setup, design.kind, keys, judged)
+    design.study = fingerprint.of(design.setup, design.kind, keys, judged, plan.spaces)

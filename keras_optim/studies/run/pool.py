@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 #: Does the jobs and yields what they yield, in any order between jobs.
-Executor = Callable[[list[Job]], Iterator[Any]]
+Executor = Callable[[list[Job]], Generator[Any, None, None]]
 
 
 @contextlib.contextmanager
@@ -128,7 +128,7 @@ class Pool:
         for handle in self._handles.values():
             handle.stop()
 
-    def execute(self, jobs: list[Job]) -> Iterator[Any]:
+    def execute(self, jobs: list[Job]) -> Generator[Any, None, None]:
         waiting = collections.deque((job, 0) for job in jobs)
         while waiting or self._busy():
             for slot in range(self._wanted(len(self._up), len(waiting) + len(self._busy()))):

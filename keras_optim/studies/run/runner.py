@@ -1,5 +1,7 @@
 """What a process that trains can be asked to do."""
 
+import functools
+import gc
 import math
 import time
 from collections.abc import Iterator
@@ -9,9 +11,11 @@ import numpy as np
 
 from keras_optim.interop import keras_internals, retuning
 from keras_optim.studies.errors import StudyError, blaming, summarize
+from keras_optim.studies.plan import fingerprint
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import Judging, Trial
 from keras_optim.studies.plan.plan import Plan
+from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.records.runs import Piece
 from keras_optim.studies.run.fit import Fit
 from keras_optim.studies.run.models import Models
@@ -21,7 +25,8 @@ from keras_optim.tracking.store.series import Series
 
 #: How often a long run reports.
 PIECE_SECONDS = 3.0
-_TRAINERS_KEPT = 4
+#: How many compiled models, and how many variants of the problem, stay in memory.
+_KEPT = 8
 
 
 class Examination(NamedTuple):
@@ -37,86 +42,89 @@ class Runner:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._models = Models(plan.problem, plan.design.seeds)
-        self._trainers: dict[tuple[type, str], Trainer] = {}
-        self._keys: dict[Arm, tuple[type, str]] = {}
-        self._params: dict[Arm, dict[str, str]] = {}
-        self._initial: dict[int, dict[str, Any]] = {}
-        self._probe: list[float] = []
-        self._is_repeatable = True
+        self._arms: dict[str, Arm] = {}
+        #: By the values that were tuned in the problem, the one that was used last at the end.
+        self._benches = {fingerprint.of({}): _Bench(plan.problem, plan.design.first_seeds)}
 
     def close(self) -> None:
-        self._trainers.clear()
-        self._models.give_back()
+        self._give_back()
+        self._benches.clear()
 
-    def _trainer(self, arm: Arm, seed: int = 0) -> Trainer:
-        if arm not in self._keys:
-            parts = retuning.signature(arm.inner()), arm.loss_scaling, arm.decay_exclusions
-            self._keys[arm] = arm.optimizer_class, repr(parts)
-        key = self._keys[arm]
-        if key not in self._trainers or not self._is_repeatable:
-            if self._models.is_large or not self._is_repeatable:
-                self._trainers.clear()
-            elif len(self._trainers) == _TRAINERS_KEPT:
-                del self._trainers[next(iter(self._trainers))]
-            self._trainers[key] = Trainer(self._models, arm, 0 if self._is_repeatable else seed)
-        return self._trainers[key]
+    def _give_back(self) -> None:
+        if self._benches:
+            next(reversed(self._benches.values())).models.give_back()
 
-    def _check(self, arm: Arm) -> None:
-        """Take a few steps, so that a mistake shows before the sweep."""
-        if self._probe:
-            return
-        name = self._plan.problem.name
-        with blaming(f"A trial step on '{name}'"):
-            first, second = (self._trainer(arm).probe(arm) for _ in range(2))
-        if not math.isfinite(first[1]):
-            raise StudyError(f"The loss of '{name}' is {first[1]} from the start.")
-        # Randomness that is no variable of the model survives a reset.
-        self._is_repeatable = bool(np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
-        self._probe = first[:2]
+    def _bench(self, changes: dict[str, Any]) -> "_Bench":
+        key, last = fingerprint.of(changes), next(reversed(self._benches), None)
+        if key != last:
+            self._give_back()
+            if last and self._benches[last].models.is_large:
+                self._benches.clear()
+                gc.collect()
+            bench = self._benches.pop(key, None)
+            self._benches = dict(list(self._benches.items())[1 - _KEPT :])
+            seeds = self._plan.design.first_seeds
+            self._benches[key] = bench or _Bench(self._plan.problem.changed(changes), seeds)
+        return self._benches[key]
+
+    def _prepare(self, name: str, values: dict[str, Any]) -> tuple["_Bench", Arm]:
+        if (key := fingerprint.of(name, values)) not in self._arms:
+            self._arms[key] = self._plan.arm_with(name, values)
+        bench = self._bench(self._plan.problem_values(name, values))
+        bench.check(self._arms[key])
+        return bench, self._arms[key]
 
     def examine(self) -> Iterator[Examination]:
-        arm = next(iter(self._plan.arms.values()))[0]
-        self._check(arm)
-        trainer = next(reversed(self._trainers.values()))
-        with blaming(f"A trial step on '{self._plan.problem.name}'"):
+        plan = self._plan
+        tuned = [plan.problem_values(arm, each) for arm in plan.arms for each in plan.extremes(arm)]
+        for changes in {
+            repr(each): each for each in tuned if each.keys() - {"batch_size"}
+        }.values():
+            plan.problem.changed(changes).new_model(0)  # So that a bad value shows at once.
+        name = next(iter(plan.arms))
+        options = {k: v for k, v in plan.values[name][0].items() if plan.arms[name].has(k)}
+        bench, _ = self._prepare(name, options)
+        trainer = next(reversed(bench.trainers.values()))
+        with blaming(f"A trial step on '{plan.problem.name}'"):
             logs = trainer.glance()
             trainer.glance(mismatched=True)
-            if "test" in self._models.feeds:
+            if "test" in bench.models.feeds:
                 trainer.glance("test")
         modes = keras_internals.metric_modes(trainer.model)
         metrics = {
-            name: "min" if name.endswith("loss") else modes.get(name.removeprefix("val_"))
-            for name, value in logs.items()
+            key: "min" if key.endswith("loss") else modes.get(key.removeprefix("val_"))
+            for key, value in logs.items()
             if np.ndim(value) == 0
         }
-        yield Examination(self._models.description, self._probe, metrics)
+        yield Examination(bench.models.description, bench.probe, metrics)
 
     def find_start(self, name: str) -> Iterator[tuple[str, float]]:
         """A rate of the right size in the optimizer's own units, whatever the loss's scale."""
-        arm = self._plan.arms[name][0]
-        if getattr(arm.optimizer_class, "default_learning_rate", None) == 1:
+        if getattr(self._plan.arms[name].classes[-1], "default_learning_rate", None) == 1:
             yield name, 1.0  # It finds the size of its steps by itself, as Prodigy does.
             return
-        self._check(arm)
+        bench, arm = self._prepare(name, self._plan.values[name][0])
         # Longer runs and larger models do best with smaller steps.
-        step_size = 0.1 / math.sqrt(arm.updates) / max(1, self._models.weight_count / 20_000) ** 0.5
+        step_size = 0.1 / math.sqrt(arm.updates) / max(1, bench.models.weight_count / 20_000) ** 0.5
         with blaming(f"A trial step of '{name}'"):
-            rate = self._trainer(arm).rate_for(arm, step_size)
+            rate = bench.trainer(arm).rate_for(arm, step_size)
         yield name, rate
 
-    def train(self, trial: Trial, judging: Judging) -> Iterator[Piece]:
-        arm, design = self._plan.arms[trial.arm][trial.setting], self._plan.design
+    def train(
+        self, trial: Trial, values: dict[str, Any], judging: Judging, bars: list[float]
+    ) -> Iterator[Piece]:
+        design = self._plan.design
         design.judging = judging
         series, metrics = Series(), dict[str, float]()
         piece, began = Piece(trial, tags=description.environment()), time.monotonic()
         try:
-            if arm not in self._params:
-                self._params[arm] = description.parameters(arm.optimizer()) | arm.labels
-            piece.params = self._params[arm] | {"learning_rate": str(trial.learning_rate)}
-            piece.params["batch_size"] = str(self._plan.problem.batch_size)
-            self._check(arm)
-            fit = self._fit(arm, trial, series)
+            bench, arm = self._prepare(trial.arm, values)
+            changes = self._plan.problem_values(trial.arm, values)
+            changes |= {"batch_size": bench.models.problem.batch_size}
+            piece.params = _parameters(arm) | {"learning_rate": str(trial.learning_rate)}
+            piece.params |= {name: str(value) for name, value in changes.items()}
+            trainer, initial = bench.start(arm, trial.seed)
+            fit = Fit(trainer, design, arm, trial, initial, series, bars)
             began = reported = time.monotonic()
             for _ in fit.run():
                 if time.monotonic() - reported > PIECE_SECONDS:
@@ -124,21 +132,68 @@ class Runner:
                     metrics |= {point.key: point.value for point in piece.points}
                     yield piece
                     piece, reported = Piece(trial, is_first=False), time.monotonic()
-            piece.state = "diverged" if fit.has_diverged else "finished"
+            ending = "stopped" if fit.is_stopped else "finished"
+            piece.state, piece.scores = "diverged" if fit.has_diverged else ending, fit.scores
         except Exception as error:
             piece.state, piece.error = "failed", summarize(error)
-            self._trainers.clear()  # A step that was cut off may have lost its buffers.
+            for each in self._benches.values():
+                each.trainers.clear()  # A step that was cut off may have lost its buffers.
         series.close_levels()
         piece.points, piece.seconds = series.drain(), time.monotonic() - began
         piece.metrics = metrics | {point.key: point.value for point in piece.points}
         yield piece
 
-    def _fit(self, arm: Arm, trial: Trial, series: Series) -> Fit:
-        self._models.start(trial.seed)
-        trainer = self._trainer(arm, trial.seed)
-        trainer.reset(arm, trial.seed)
-        if trial.seed not in self._initial or not self._is_repeatable:
+
+@functools.lru_cache(_KEPT)
+def _parameters(arm: Arm) -> dict[str, str]:
+    return description.parameters(arm.optimizer()) | arm.labels
+
+
+@functools.lru_cache(_KEPT)
+def _signature(arm: Arm) -> tuple[type, str]:
+    parts = retuning.signature(arm.inner()), arm.loss_scaling, arm.decay_exclusions
+    return arm.optimizer_class, repr(parts)
+
+
+class _Bench:
+    """The compiled models of one problem, with one batch size and one call of `build_model`."""
+
+    def __init__(self, problem: Problem, seeds: int) -> None:
+        self.models = Models(problem, seeds)
+        self.trainers: dict[tuple[type, str], Trainer] = {}
+        self.probe: list[float] = []
+        self._initial: dict[int, dict[str, Any]] = {}
+        self._is_repeatable = True
+
+    def trainer(self, arm: Arm, seed: int = 0) -> Trainer:
+        if (key := _signature(arm)) not in self.trainers or not self._is_repeatable:
+            if self.models.is_large or not self._is_repeatable:
+                self.trainers.clear()
+            elif len(self.trainers) == _KEPT:
+                del self.trainers[next(iter(self.trainers))]
+            self.trainers[key] = Trainer(self.models, arm, 0 if self._is_repeatable else seed)
+        return self.trainers[key]
+
+    def check(self, arm: Arm) -> None:
+        """Take a few steps, so that a mistake shows before the sweep."""
+        if self.probe:
+            return
+        name = self.models.problem.name
+        with blaming(f"A trial step on '{name}'"):
+            first, second = (self.trainer(arm).probe(arm) for _ in range(2))
+        if not math.isfinite(first[1]):
+            raise StudyError(f"The loss of '{name}' is {first[1]} from the start.")
+        # Randomness that is no variable of the model survives a reset.
+        self._is_repeatable = bool(np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
+        self.probe = first[:2]
+
+    def start(self, arm: Arm, seed: int) -> tuple[Trainer, dict[str, Any]]:
+        """A trainer at the start of a run, and the untrained model's validation logs."""
+        self.models.start(seed)
+        trainer = self.trainer(arm, seed)
+        trainer.reset(arm, seed)
+        if seed not in self._initial or not self._is_repeatable:
             with trainer.same_noise():
-                self._initial[trial.seed] = trainer.evaluate("validation")[0]
-            trainer.loop.reseed(trial.seed)
-        return Fit(trainer, self._plan.design, arm, trial, self._initial[trial.seed], series)
+                self._initial[seed] = trainer.evaluate("validation")[0]
+            trainer.loop.reseed(seed)
+        return trainer, self._initial[seed]

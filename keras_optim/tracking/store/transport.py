@@ -62,7 +62,8 @@ def to_sqlite(backend: Any, batch: Batch) -> None:
             if connection.exec_driver_sql(stage, (batch.run_id,)).scalar() == "active":
                 connection.exec_driver_sql(f"INSERT OR IGNORE INTO metrics {columns}", rows)
                 connection.exec_driver_sql(
-                    f"INSERT INTO latest_metrics {columns} ON CONFLICT (key, run_uuid) DO UPDATE SET "
+                    f"INSERT INTO latest_metrics {columns} ON CONFLICT (key, run_uuid) "
+                    "DO UPDATE SET "
                     "(value, is_nan, timestamp, step) = "
                     "(excluded.value, excluded.is_nan, excluded.timestamp, excluded.step) "
                     "WHERE (excluded.step, excluded.timestamp) > (step, timestamp)",

@@ -66,5 +66,7 @@ for (name, (build, train, validation)), make in itertools.product(problems.items
     axes.plot(FACTORS, ratios, "o-", label=label)
     excess[label.replace(",", "")] = ratios[FACTORS.index(1)] - 1
 axes.set(xscale="log", xlabel="rate ÷ the suggestion", ylim=(0.99, 1.3))
-axes.legend(fontsize=7)
+axes.set_xticks(FACTORS, [f"{factor:g}" for factor in FACTORS])
+axes.minorticks_off()
+figure.legend(fontsize=7, loc="outside lower center", ncols=2)
 experiment.finish(figure, **excess)

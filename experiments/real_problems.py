@@ -7,8 +7,13 @@ from sklearn.datasets import make_friedman1
 
 from keras_optim import problems, studies
 
+LARGE_FLAGS = {
+    "large": {"action": "store_true", "help": "use the transformer of 17 million weights"},
+    "text": {"metavar": "FOLDER", "help": "for --large (default: the installed Python source)"},
+}
 FLAGS = {
     "width": {"type": int, "default": 32, "help": "of the transformer"},
+    **LARGE_FLAGS,
     **paper_data.image_flags("fashion_mnist"),
 }
 
@@ -17,6 +22,15 @@ def transformer(experiment):
     if experiment.quick:
         return problems.text_transformer(width=16, depth=1, context=8, batch_size=8)
     return problems.text_transformer(experiment.flags.width, batch_size=16)
+
+
+def large_transformer(experiment):
+    sizes = (
+        {"width": 64, "depth": 1, "context": 8, "batch_size": 2, "steps": 80}
+        if experiment.quick
+        else {}
+    )
+    return problems.text_transformer(size="large", folder=experiment.flags.text, **sizes)
 
 
 def convolutional(experiment):

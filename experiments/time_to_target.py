@@ -12,20 +12,32 @@ import keras_optim
 from keras_optim import studies
 
 DECAY = 0.01
+MODIFIERS = (keras_optim.Cautious, keras_optim.Centralized, keras_optim.Lookahead, keras_optim.SWA)
 SCHEDULE_FREE = ("Schedule-Free", "Keras Schedule-Free")
+SMALL = ["Muon", "SOAP", "Schedule-Free", "Prodigy", "Keras Muon", "Keras Schedule-Free"]
+LARGE = ["Muon", "Muon with AdamW output", "int8 AdamW", *(cls.__name__ for cls in MODIFIERS)]
 
 
-def contenders(warmup, longest_side=10_000):
-    arms = {
-        "AdamW": keras_optim.AdamW(weight_decay=DECAY),
-        "Muon": keras_optim.Muon(weight_decay=DECAY, adam_weight_decay=DECAY),
-        "SOAP": keras_optim.SOAP(weight_decay=DECAY, max_precondition_dim=longest_side),
-        "Schedule-Free": keras_optim.ScheduleFreeAdamW(weight_decay=DECAY, warmup_steps=warmup),
+def contenders(warmup):
+    def adamw(**options):
+        return keras_optim.AdamW(weight_decay=DECAY, **options)
+
+    def muon(library=keras_optim, **options):
+        return library.Muon(weight_decay=DECAY, adam_weight_decay=DECAY, **options)
+
+    free = {"weight_decay": DECAY, "warmup_steps": warmup}
+    return {
+        "AdamW": adamw(),
+        "Muon": muon(),
+        "Muon with AdamW output": muon(exclude_layers=["logits"]),
+        "SOAP": keras_optim.SOAP(weight_decay=DECAY),
+        "Schedule-Free": keras_optim.ScheduleFreeAdamW(**free),
         "Prodigy": keras_optim.Prodigy(weight_decay=DECAY),
-        "Keras Muon": keras.optimizers.Muon(weight_decay=DECAY, adam_weight_decay=DECAY),
+        "int8 AdamW": adamw(state_dtype="int8"),
+        **{cls.__name__: cls(adamw()) for cls in MODIFIERS},
+        "Keras Muon": muon(keras.optimizers),
+        "Keras Schedule-Free": keras.optimizers.ScheduleFreeAdamW(**free),
     }
-    stock = keras.optimizers.ScheduleFreeAdamW(weight_decay=DECAY, warmup_steps=warmup)
-    return arms | {"Keras Schedule-Free": stock}
 
 
 names = list(contenders(0))
@@ -33,25 +45,28 @@ experiment = Experiment(
     __file__,
     __doc__,
     problems={"nargs": "+", "choices": real_problems.BY_NAME, "default": [*real_problems.BY_NAME]},
-    rivals={"nargs": "+", "choices": names[1:], "default": names[1:], "help": "of AdamW"},
+    rivals={"nargs": "+", "choices": names[1:], "help": "of AdamW"},
     shares={"nargs": "*", "type": float, "default": [0.5], "help": "of the shorter runs"},
     **real_problems.FLAGS,
 )
 flags = experiment.flags
+flags.rivals = flags.rivals or (LARGE if flags.large else SMALL)
 if experiment.quick:
     flags.problems, flags.rivals = ["tabular"], ["Muon", "Prodigy"]
+makers = {name: real_problems.BY_NAME[name] for name in flags.problems}
+if flags.large:
+    makers = {"large transformer": real_problems.large_transformer}
 
 
-def race(problem, share, target):
+def race(problem, share, target, rivals):
     """Every arm gets the same search for its rate, but for Prodigy, which needs none."""
     epochs = round(share * (2 if experiment.quick else problem.epochs))
     warmup = epochs * problem.steps_per_epoch // 10
-    # Rotating the 1,568 inputs of its dense layer would make SOAP's step ten times as long.
-    longest_side = 512 if problem.name.startswith("convolutional") else 10_000
-    arms = {
-        k: v for k, v in contenders(warmup, longest_side).items() if k in ("AdamW", *flags.rivals)
-    }
+    arms = {k: v for k, v in contenders(warmup).items() if k in ("AdamW", *rivals)}
     fixed = {k: {"schedule": "linear", "warmup": warmup} for k in arms if k not in SCHEDULE_FREE}
+    if "SWA" in fixed:
+        fixed["SWA"]["schedule"] = "constant"
+        arms["SWA"].start_averaging = 3 * epochs * problem.steps_per_epoch // 4
     if "Prodigy" in fixed:
         fixed["Prodigy"]["learning_rate"] = 1
     quick = {"seeds": 1, "learning_rates": 1e-2}
@@ -61,26 +76,30 @@ def race(problem, share, target):
         problem,
         tune=fixed,
         epochs=epochs,
-        seeds=5,
+        seeds=3 if flags.large else 5,
         target=target,
         quick=quick,
     )
 
 
-figure, axes = panels(*flags.problems, *[""] * len(flags.problems), rows=2)
+figure, axes = panels(*makers, *[""] * len(makers), rows=1 if flags.large else 2)
 findings = {}
-for curves, bars, name in zip(*np.split(axes, 2), flags.problems, strict=True):
-    problem = real_problems.BY_NAME[name](experiment)
-    full = race(problem, 1, "AdamW")
-    runs = {1: full} | {share: race(problem, share, full.target) for share in flags.shares}
+for curves, bars, name in zip(*np.split(axes, 2), makers, strict=True):
+    problem = makers[name](experiment)
+    full = race(problem, 1, "AdamW", flags.rivals)
+    # At the large size, only an arm that beat AdamW in the full run gets shorter ones.
+    winners = [
+        arm for arm in flags.rivals if full.table.outcome[arm] == "better" or not flags.large
+    ]
+    runs = {1: full} | {s: race(problem, s, full.target, winners) for s in flags.shares if winners}
     arms = list(full.table.index)
     for index, arm in enumerate(arms):
         curves.plot(full.curves(arm).mean(axis=1), color=f"C{index}", label=arm)
         for share, result in runs.items():
-            row = result.table.loc[arm]
+            row = result.table.reindex(arms).loc[arm]
             findings[f"{name} {arm}/loss at {share}"] = row.val_loss
             findings[f"{name} {arm}/margin at {share}"] = row.val_loss_high - row.val_loss
-    steps = np.min([result.table["steps_to_target"] for result in runs.values()], axis=0)
+    steps = np.nanmin([each.table["steps_to_target"].reindex(arms) for each in runs.values()], 0)
     seconds = steps * full.table["seconds_per_step"].to_numpy()
     for offset, unit, values in [(-0.2, "steps", steps), (0.2, "seconds", seconds)]:
         findings |= {f"{name} {arm}/{unit}": v for arm, v in zip(arms, values, strict=True)}
@@ -97,5 +116,5 @@ for curves, bars, name in zip(*np.split(axes, 2), flags.problems, strict=True):
     bars.set(xlabel="to AdamW's final loss ÷ AdamW's", ylim=(len(arms) - 0.5, -0.5))
     bars.margins(x=0.15)
 handles = [h for each in (axes[0], axes[-1]) for h in each.get_legend_handles_labels()[0]]
-figure.legend(handles=handles, loc="outside lower center", ncols=2 * len(flags.problems) + 1)
-experiment.finish(figure, **findings)
+figure.legend(handles=handles, loc="outside lower center", ncols=max(5, 2 * len(makers) + 1))
+experiment.finish(figure, "time_to_target_large" * flags.large, **findings)

@@ -3,8 +3,8 @@
 import importlib.util
 
 _TRACKING = (
-    *("cloudpickle", "filelock", "jinja2", "loky", "matplotlib", "mlflow"),
-    *("pandas", "rich", "scipy", "sklearn", "sqlalchemy"),
+    *("cloudpickle", "filelock", "jinja2", "loky", "matplotlib", "mlflow", "optuna"),
+    *("pandas", "rich", "sentencepiece", "sklearn", "sqlalchemy"),
 )
 
 

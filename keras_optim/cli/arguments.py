@@ -154,8 +154,8 @@ def _add_study(parser: argparse.ArgumentParser, problem: str) -> None:
     beta = _number(float, "a number from 0 up to, but not including, 1", lambda b: 0 <= b < 1)
     add(
         "--problem",
-        help="digits-vae, digits-classifier, text-transformer, path/to/file.py:function or "
-        "package.module:function "
+        help="digits-vae, digits-classifier, text-transformer, text-transformer-large, "
+        "path/to/file.py:function or package.module:function "
         f"(default: {problem})",
     )
     add_list("--learning-rates", rate, "default: a search finds each arm's own")

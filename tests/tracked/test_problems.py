@@ -39,6 +39,28 @@ def test_the_transformer_is_known_by_name():
         problems.text_transformer(width=50)
 
 
+@pytest.mark.once
+def test_the_large_size_sees_no_token_twice_however_its_text_was_saved(tmp_path):
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list("abcdefé"), 4)) for _ in range(300)]
+    text = "\n".join(" ".join(random.choice(words, 9)) for _ in range(400))
+
+    def problem(content, steps=10):
+        (tmp_path / "book.txt").write_bytes(content)
+        return problems.text_transformer(64, 1, 4, 8, size="large", steps=steps, folder=tmp_path)
+
+    clean = list(problem(text.encode()).train(0))
+    rows = np.concatenate([x for x, _ in clean])
+    assert len(np.unique(rows, axis=0)) == len(rows) == 80
+    (tmp_path / "cover.png").write_bytes(random.bytes(5000))
+    (tmp_path / ".hidden").write_text("not a part of the text " * 99)
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        saved = problem(text.replace("\n", "\r\n").encode(encoding))
+        np.testing.assert_array_equal(list(saved.train(0)), clean, encoding)
+    with pytest.raises(ValueError, match="tokens, but 33,029 are needed"):
+        problem(text.encode(), steps=1000)
+
+
 @pytest.mark.backend("jax")
 @pytest.mark.parametrize("name", ["digits_classifier", "digits_vae"])
 def test_the_rate_finder_suggests_rates_that_work(store, name):

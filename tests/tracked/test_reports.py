@@ -77,7 +77,7 @@ def test_table_and_verdict_across_pages(store, known, monkeypatch):
     assert result.verdict == (
         f"By val_loss over 3 seeds, with each at its best rate, '{HOSTILE}' is better than 'base'; "
         "'hasty' is worse than 'base'; 'same' is equal to 'base' to within 0.021; 'unsure' is "
-        "inconclusive against 'base' (about 13 seeds would settle it); 'wild' diverged at every "
+        "inconclusive against 'base' (about 11 seeds would settle it); 'wild' diverged at every "
         "rate. 'wild' fails at 1e-3, where 'base' trains."
     )
     assert studies.load(known, margin=1e-3).table.loc["same", "outcome"] == "inconclusive"

@@ -31,7 +31,7 @@ def without_figures(monkeypatch):
 
 
 def test_seeds_go_only_to_comparisons_that_are_open(store):
-    contenders = {"sgd": "sgd", "same": "sgd", "close": "sgd:weight_decay=1e-3"}
+    contenders = {"sgd": "sgd", "same": "sgd", "close": "sgd:clipvalue=2"}
     result = studies.compare(contenders, linear_problem(), learning_rates=0.2, margin=1e-9, **QUIET)
     assert dict(result.table["seeds"]) == {"sgd": 10, "same": 3, "close": 10}
     assert list(result.table["outcome"][1:]) == ["equal", "inconclusive"]

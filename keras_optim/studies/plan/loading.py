@@ -19,6 +19,7 @@ BUILT_IN = {
     "digits-vae": "keras_optim.problems:digits_vae",
     "digits-classifier": "keras_optim.problems:digits_classifier",
     "text-transformer": "keras_optim.problems:text_transformer",
+    "text-transformer-large": "keras_optim.problems.text:large_text_transformer",
 }
 
 

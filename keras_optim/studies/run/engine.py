@@ -139,7 +139,7 @@ class _Sweep:
     def _find_starts(self, arms: list[str]) -> None:
         design = self._design
         lacking = (arm for arm in arms if not (design.listed_rates(arm) or design.arms[arm].start))
-        for arm, rate in self._execute([Job("find_start", (arm,)) for arm in lacking]):
+        for arm, rate in self._execute([Job("find_start", (arm,), arm) for arm in lacking]):
             design.arms[arm].start = rate
 
     def _tune(self, arm: str) -> Iterator[Requests]:
@@ -223,7 +223,7 @@ class _Sweep:
                 self._use(trial)
             else:
                 values = self._plan.values[trial.arm][trial.setting]
-                jobs.append(Job("train", (trial, values, self._design.judging, bars)))
+                jobs.append(Job("train", (trial, values, self._design.judging, bars), trial.arm))
         if self._deadline < math.inf:  # Every arm gets a seed before any gets the next.
             jobs.sort(key=lambda job: job.arguments[0].seed)
         last_end = time.monotonic()

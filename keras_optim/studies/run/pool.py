@@ -29,6 +29,7 @@ class Job(NamedTuple):
 
     method: str
     arguments: tuple[Any, ...] = ()
+    arm: str = ""
 
 
 #: Does the jobs and yields what they yield, in any order between jobs.
@@ -120,6 +121,8 @@ class Pool:
         self._hire, self._wanted = hire, wanted
         self._handles: dict[int, Handle] = {}
         self._up: set[int] = set()
+        #: The arm that each worker trained last, and so has compiled.
+        self._arms: dict[int, str] = {}
         #: Each unanswered call: its worker's slot, and its job with the deaths that it has caused.
         self._calls: dict[concurrent.futures.Future[Any], tuple[int, Job | None, int]] = {}
         self._failed_starts = 0
@@ -135,8 +138,12 @@ class Pool:
                 if slot not in self._handles:
                     self._handles[slot] = self._hire(slot)
                     self._calls[self._handles[slot].advance(None)] = (slot, None, 0)
-            for slot in sorted(self._up - self._busy())[: len(waiting)]:
-                job, deaths = waiting.popleft()
+            while waiting and (free := sorted(self._up - self._busy())):
+                suited = ((s, w) for s in free for w in waiting if w[0].arm == self._arms.get(s))
+                new = (each for each in waiting if each[0].arm not in self._arms.values())
+                slot, (job, deaths) = next(suited, None) or (free[0], next(new, waiting[0]))
+                waiting.remove((job, deaths))
+                self._arms[slot] = job.arm
                 self._calls[self._handles[slot].advance(job)] = (slot, job, deaths)
             for call in concurrent.futures.wait(self._calls, return_when="FIRST_COMPLETED").done:
                 yield from self._answered(call, waiting)

@@ -35,8 +35,10 @@ class TorchArrays(Arrays):
         if not torch.is_tensor(x):
             with np.errstate(over="ignore"):
                 x = torch.from_numpy(x.astype(float_dtype if x.dtype == np.float64 else x.dtype))
-        # Only CUDA is known to have read the host's memory by the time that the call returns.
-        return x.to(self.device, non_blocking=x.is_cpu and self.device.type == "cuda")
+        # Only eager CUDA has read the host's memory by the time that the call returns. Inductor
+        # would pin that memory, and then reuse it while the copy still waits in the queue.
+        is_safe = x.is_cpu and self.device.type == "cuda" and not torch.compiler.is_compiling()
+        return x.to(self.device, non_blocking=is_safe)
 
     def constant(self, value: Any, dtype: str) -> Tensor:
         if isinstance(value, int | float | np.floating):

@@ -26,7 +26,7 @@ class Trainer:
     def __init__(self, models: Models, arm: Arm, seed: int = 0) -> None:
         self.models = models
         self.model = models.built(seed, arm.optimizer())
-        self.loop = Loop(self.model, tallies=models.problem.callbacks is not None)
+        self.loop = Loop(self.model, models.problem)
         self.is_ours = isinstance(self.loop.optimizer, keras_optim.Optimizer)
         self._state = state_of(self.model)
         self._fresh = models.snapshots.take(self.model.optimizer.variables)

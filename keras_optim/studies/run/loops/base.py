@@ -11,6 +11,7 @@ from keras_optim.backends.base import Tensor
 from keras_optim.interop import keras_internals
 from keras_optim.interop.inspection import Inspector
 from keras_optim.studies.plan import data
+from keras_optim.studies.plan.problem import Problem
 
 #: The most steps in one call. `rates` has this length, with update `u` at `u % BLOCK`.
 BLOCK = 256
@@ -50,9 +51,9 @@ def to_numpy(leaf: Any) -> np.ndarray:
 
 
 class BaseLoop(ABC):
-    """With `tallies`, each step also returns its metrics' variables, for callbacks to read."""
+    """For a problem with callbacks, each step also returns its metrics' variables."""
 
-    def __init__(self, model: keras.Model, tallies: bool) -> None:
+    def __init__(self, model: keras.Model, problem: Problem) -> None:
         self.model = model
         [self.optimizer] = keras_internals.unwrap(model.optimizer)
         self.inspector = Inspector.of(self.optimizer)
@@ -60,7 +61,7 @@ class BaseLoop(ABC):
             self.inspector.engine.add_watcher()
         self.rate = keras_internals.rate_source(self.optimizer)
         self.counter = self.inspector.counter
-        self.tallied = list(model.metrics_variables) if tallies else []
+        self.tallied = list(model.metrics_variables) if problem.callbacks else []
         self.width = 2 + sum(int(np.prod(variable.shape)) for variable in self.tallied)
 
     def slot(self, counter: Tensor) -> Tensor:

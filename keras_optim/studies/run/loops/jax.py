@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_optim.backends.base import Tensor, Variable
 from keras_optim.studies.plan.data import map_arrays
+from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.run.loops.base import BaseLoop, Block, Steps, to_numpy
 
 #: How many steps may wait for the device, each with its batch.
@@ -32,8 +33,8 @@ def _write(groups: list[list[Variable]], state: Any) -> None:
 
 
 class Loop(BaseLoop):
-    def __init__(self, model: keras.Model, tallies: bool) -> None:
-        super().__init__(model, tallies)
+    def __init__(self, model: keras.Model, problem: Problem) -> None:
+        super().__init__(model, problem)
         self._groups = [
             model.trainable_variables,
             model.non_trainable_variables,

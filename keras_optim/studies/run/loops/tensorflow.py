@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor
 from keras_optim.studies.plan.data import map_arrays
+from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.run.loops.base import BaseLoop, Block, Steps, to_numpy
 
 
@@ -18,8 +19,8 @@ def _rows(data: Any, rows: Tensor) -> Any:
 
 
 class Loop(BaseLoop):
-    def __init__(self, model: keras.Model, tallies: bool) -> None:
-        super().__init__(model, tallies)
+    def __init__(self, model: keras.Model, problem: Problem) -> None:
+        super().__init__(model, problem)
         self._train_step = tf.function(model.train_step, reduce_retracing=True)
         self._test_step = tf.function(model.test_step, reduce_retracing=True)
         options = {"autograph": False, "jit_compile": model.jit_compile, "reduce_retracing": True}

@@ -1,33 +1,31 @@
-"""`python -m benchmarks.chart` draws the manual's table of large steps."""
+"""`python -m benchmarks.chart` draws the plot of docs/performance.md from that page's tables."""
 
-import re
-from pathlib import Path
-
-import numpy as np
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parent.parent / "docs"
-BACKENDS = ("TensorFlow", "JAX", "PyTorch")
+from benchmarks import page
+
+PANELS = {
+    "PyTorch, GPU": ("gpu torch gpu", "ours ÷ peer"),
+    "PyTorch, CPU": ("large torch cpu", "÷ fastest peer"),
+    "JAX, CPU": ("large jax cpu", "÷ fastest peer"),
+    "TensorFlow, CPU": ("large tensorflow cpu", "÷ fastest peer"),
+}
 
 
 def main():
-    section = (DOCS / "performance.md").read_text().split("### 27 million")[1].split("\n#")[0]
-    rows = re.findall(r"^\| (\w+) \| (\d.*) \|$", section, re.MULTILINE)
-    names, places = [name for name, _ in rows], np.arange(len(rows))
-    figure = Figure((10, 6.2), layout="constrained")
-    for column, axes in enumerate(figure.subplots(1, len(BACKENDS), sharex=True, sharey=True)):
-        cells = [text.split(" | ")[column].replace("–", "nan").split(" · ") for _, text in rows]
-        keras, peer = np.array([cell[1:3] for cell in cells], float).T
-        axes.barh(places - 0.2, keras, 0.4, color="#0072B2", label="÷ Keras' optimizer")
-        axes.barh(places + 0.2, peer, 0.4, color="#E69F00", label="÷ the fastest peer")
+    figure = Figure((13, 5), layout="constrained")
+    for axes, (title, (label, column)) in zip(figure.subplots(1, 4), PANELS.items(), strict=True):
+        named = {
+            next(iter(row.values())).replace("`", ""): row[column] for row in page.table(label)
+        }
+        ratios = {k: float(v) for k, v in named.items() if v and not k.startswith(("those", "geo"))}
+        axes.barh(list(ratios), ratios.values(), color="#0072B2")
         axes.axvline(1, color="0.2", linewidth=1)
-        axes.set(title=BACKENDS[column], yticks=places, yticklabels=names, ylim=(len(rows), -1))
+        axes.set(title=title, xlim=(0, max(1.2, 1.05 * max(ratios.values()))))
+        axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("Our time for a step on 27 million weights. Shorter is faster.")
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
-    )
-    figure.savefig(DOCS / "figures/speed.png", dpi=100)
+    figure.suptitle("Our time for a large step, divided by the fastest peer's. Shorter is faster.")
+    figure.savefig(page.PAGE.parent / "figures/speed.png", dpi=100)
 
 
 if __name__ == "__main__":

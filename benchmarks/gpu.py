@@ -9,8 +9,9 @@ import keras
 
 import keras_optim
 from benchmarks.cases import GPU_SHAPES
-from benchmarks.steps import BACKEND, driver
+from benchmarks.steps import ON, driver
 from benchmarks.timing import seconds, table
+from keras_optim.backends.active import backend
 
 _CLIPPED, _INT8 = {"global_clipnorm": 1.0}, {"state_dtype": "int8"}
 #: Our class, its options, and the weights' dtype and shapes. `driver.GPU_PEERS` has the same keys.
@@ -22,6 +23,8 @@ ROWS = {
     "AdamW, bfloat16 weights, int8 state": ("AdamW", _INT8, "bfloat16"),
     **{name: (name, {}) for name in ("Momentum", "RMSprop", "Nadam", "Lion", "Lamb", "Prodigy")},
     **{name: (name, {}) for name in ("ScheduleFreeAdamW", "Adafactor", "Muon", "SOAP")},
+    "AdamW, `skip_nonfinite`": ("AdamW", {"skip_nonfinite": True}),
+    "Lookahead(AdamW)": ("AdamW", {"modifier": "Lookahead"}),
     "AdamW, ResNet-50": ("AdamW", {}, "float32", "ResNet-50"),
     "AdamW, 1.3 billion": ("AdamW", {}, "float32", "1.3 billion"),
     "AdamW, 1.3 billion, int8 state": ("AdamW", _INT8, "float32", "1.3 billion"),
@@ -36,7 +39,9 @@ def _keras_step(library, name, options, dtype, shapes):
         keras.Variable(each, dtype=dtype, name="embeddings" if index < 2 else "w")
         for index, each in enumerate(tensors)
     ]
-    optimizer = getattr(library, name)(**options)
+    optimizer = getattr(library, name)(**{k: v for k, v in options.items() if k != "modifier"})
+    if "modifier" in options:
+        optimizer = getattr(library, options["modifier"])(optimizer)
     return driver.queued_keras_step(optimizer, weights, driver.random_tensors(shapes, dtype))
 
 
@@ -56,7 +61,7 @@ def _measure(make):
 def _row(label, name, options, dtype="float32", model="GPT-2 small"):
     shapes = GPU_SHAPES[model]
     makers = {"ours": lambda: _keras_step(keras_optim, name, options, dtype, shapes)}
-    if hasattr(keras.optimizers, name) and "state_dtype" not in options and model != "1.3 billion":
+    if hasattr(keras.optimizers, name) and options in ({}, _CLIPPED) and model != "1.3 billion":
         makers["Keras"] = lambda: _keras_step(keras.optimizers, name, options, dtype, shapes)
     peer, make_peer = driver.GPU_PEERS.get(label, (None, None))
     if peer and importlib.util.find_spec(peer.partition(".")[0]):
@@ -88,4 +93,8 @@ def gpu(names):
     labels = [label for label in driver.GPU_ROWS or ROWS if ROWS[label][0] in names]
     header = ["step", "ours, ms", "Keras, ms", "peer, ms", "ours ÷ peer", "peer"]
     header += ["our host time, ms", "our scratch, MB", "our first step, s", "Keras' first step, s"]
-    table(f"A step on {BACKEND}, with GPT-2 small's weights unless stated", header, _rows(labels))
+    table(
+        f"{ON}, {backend.device_name()}: a step on GPT-2 small's weights, unless stated",
+        header,
+        _rows(labels),
+    )

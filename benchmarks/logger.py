@@ -1,4 +1,4 @@
-"""What `MLflowLogger` costs a `fit`."""
+"""What `MLflowLogger` and `Recover` cost a `fit`."""
 
 import contextlib
 import functools
@@ -9,13 +9,14 @@ import keras
 import numpy as np
 
 import keras_optim
+from benchmarks.steps import ON
 from benchmarks.timing import milliseconds, race, ratio, seconds, table
 from keras_optim.tracking import MLflowLogger, Series, Store
 from keras_optim.tracking.store import transport
 from keras_optim.tracking.store.batch import Batch
 from keras_optim.tracking.store.mlflow_internals import backend_of
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 def _model(width):
@@ -32,7 +33,7 @@ def _fitter(model, batch_size, steps):
 
 
 def _batch_size_for(model, step_seconds):
-    batch_size, steps = 256, 200
+    batch_size, steps = 256, 40
     for _ in range(3):
         took = race({"fit": _fitter(model, batch_size, steps)}, rounds=1)["fit"] / steps
         batch_size = max(1, round(batch_size * step_seconds / took))
@@ -44,17 +45,16 @@ def _times(action):
     return np.array([seconds(action), time.process_time() - start])
 
 
-def _row(label, model, batch_size, steps):
+def _row(label, model, batch_size, steps, callback=MLflowLogger):
     """Each tracked fit is compared with the two around it, since a machine's speed drifts."""
     fit = _fitter(model, batch_size, steps)
-    fit(MLflowLogger())
+    fit(callback())
     untracked, ratios = [_times(fit)], []
     for _ in range(ROUNDS):
-        tracked = _times(lambda: fit(MLflowLogger()))
+        tracked = _times(lambda: fit(callback()))
         untracked.append(_times(fit))
         ratios.append(tracked / np.mean(untracked[-2:], axis=0))
-    quartiles = np.quantile(ratios, [0.5, 0.25, 0.75], axis=0).T
-    cells = ["{:.2f}× ({:.2f} to {:.2f})".format(*each) for each in quartiles]
+    cells = [f"{each:.2f}" for each in np.median(ratios, axis=0)]
     return [label, f"{steps:,}", milliseconds(np.median(untracked, axis=0)[0] / steps), *cells]
 
 
@@ -78,5 +78,20 @@ def logger(_names):
     header = ["model", "steps", "an untracked step", "tracked ÷ untracked", "the same in CPU time"]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         rows = [_row("wide", wide, _batch_size_for(wide, 0.01), 600), _row("tiny", tiny, 32, 2000)]
-        table("`fit` with `MLflowLogger`, from the run's creation to its last write", header, rows)
-        _bulk_write()
+        table(
+            f"{ON}: `fit` with `MLflowLogger`, from the run's creation to its last write",
+            header,
+            rows,
+        )
+        if keras.config.backend() == "tensorflow":  # It does not depend on the backend.
+            _bulk_write()
+
+
+def recover(_names):
+    tiny, wide = _model(16), _model(512)
+    rows = [
+        _row("wide", wide, _batch_size_for(wide, 0.01), 300, keras_optim.Recover),
+        _row("tiny", tiny, 32, 1000, keras_optim.Recover),
+    ]
+    header = ["model", "steps", "a plain step", "with `Recover` ÷ without", "the same in CPU time"]
+    table(f"{ON}: `fit` with `Recover`", header, rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import keras_optim
 from benchmarks.cases import CASES, SHAPES
-from benchmarks.steps import makers, step_of
+from benchmarks.steps import ON, makers, step_of
 from benchmarks.timing import table
 from keras_optim.backends.active import backend
 
@@ -37,11 +37,11 @@ def memory(names):
         return
     rows = []
     for name in [name for name in ("Nesterov", "RMSprop", "Adam") if name in names]:
-        used = {who: _extra_memory(m) for who, m in makers(CASES[name], SHAPES["large"]).items()}
-        ours = used.pop("ours")
-        rows.append([name, f"{ours:.0f}", ", ".join(f"{who} {mb:.0f}" for who, mb in used.items())])
+        steps = makers(CASES[name], SHAPES["large"])
+        used = {who: _extra_memory(steps[who]) for who in ("ours", "Keras")}
+        rows.append([name, *(f"{used[who]:.0f}" for who in ("ours", "Keras"))])
     for dtype in ("float32", "bfloat16"):
         arguments = (keras_optim, CASES["Adam"].ours, SHAPES["large"])
         make = functools.partial(step_of, *arguments, dtype=dtype, state_dtype="int8")
         rows.append([f"Adam, int8 state, {dtype} weights", f"{_extra_memory(make):.0f}", ""])
-    table("Peak memory during a large step, in MB", ["optimizer", "ours", "peers"], rows)
+    table(f"{ON}: extra memory in a large step, in MB", ["optimizer", "ours", "Keras"], rows)

@@ -45,6 +45,41 @@ def native_steps(case: Case, make_tensors):
     return {"Optax": make}
 
 
+def lookahead_peer(make_tensors):
+    import optax
+
+    peer = optax.lookahead(optax.adamw(1e-3), 6, 0.5)
+    weights = optax.LookaheadParams(make_tensors(), make_tensors())
+
+    def step(state, gradients):
+        changes, slots = peer.update(gradients, state[1], state[0])
+        return optax.apply_updates(state[0], changes), slots
+
+    return "Optax", _in_place(step, (weights, peer.init(weights)), make_tensors())
+
+
+def lbfgs_peer(model, x, y):
+    """Yields the loss before each iteration."""
+    import optax
+
+    def loss(weights):
+        return jax.numpy.mean((model.stateless_call(weights, [], x)[0] - y) ** 2)
+
+    @jax.jit
+    def step(weights, state):
+        value, gradient = optax.value_and_grad_from_state(loss)(weights, state=state)
+        changes, state = peer.update(
+            gradient, state, weights, value=value, grad=gradient, value_fn=loss
+        )
+        return optax.apply_updates(weights, changes), state, value
+
+    peer, weights = optax.lbfgs(), [each.value for each in model.trainable_weights]
+    state = peer.init(weights)
+    while True:
+        weights, state, value = step(weights, state)
+        yield float(value)
+
+
 def sparse_rows(indices, values, shape):
     return BCOO((values, indices[:, None]), shape=shape)
 

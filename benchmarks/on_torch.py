@@ -57,6 +57,37 @@ def native_steps(case: Case, make_tensors):
     }
 
 
+def lookahead_peer(make_tensors):
+    import pytorch_optimizer
+
+    parameters = [torch.nn.Parameter(tensor) for tensor in make_tensors()]
+    for parameter, gradient in zip(parameters, make_tensors(), strict=True):
+        parameter.grad = gradient
+    peer = pytorch_optimizer.Lookahead(torch.optim.AdamW(parameters, fused=True), k=6)
+    return "pytorch-optimizer around fused AdamW", _finished(peer.step)
+
+
+def lbfgs_peer(model, x, y):
+    """Yields the loss before each ten iterations."""
+    x, y = map(keras.ops.convert_to_tensor, (x, y))
+    peer = torch.optim.LBFGS(
+        [each.value for each in model.trainable_weights],
+        max_iter=10,
+        history_size=10,
+        tolerance_grad=0,
+        tolerance_change=0,
+        line_search_fn="strong_wolfe",
+    )
+
+    def loss():
+        peer.zero_grad()
+        (value := torch.mean((model(x) - y) ** 2)).backward()
+        return value
+
+    while True:
+        yield float(peer.step(loss).detach())
+
+
 def sparse_rows(indices, values, shape):
     return torch.sparse_coo_tensor(indices[None].long(), values, shape, check_invariants=True)
 
@@ -98,7 +129,7 @@ def queued_keras_step(optimizer, weights, gradients):
     return _with_scratch(lambda: optimizer.apply(gradients, weights))
 
 
-def _peer(path, clips=False, **options):
+def _peer(path, clips=False, looks_ahead=False, **options):
     def make(shapes, dtype):
         module, _, name = path.rpartition(".")
         cls = getattr(importlib.import_module(module), name)
@@ -112,6 +143,9 @@ def _peer(path, clips=False, **options):
         else:
             peers = [cls(parameters, lr=1e-3, **options)]
 
+        if looks_ahead:
+            peers = [importlib.import_module("pytorch_optimizer").Lookahead(peers[0], k=6)]
+
         def step():
             if clips:
                 torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -120,7 +154,7 @@ def _peer(path, clips=False, **options):
 
         return _with_scratch(step)
 
-    return path, make
+    return "pytorch_optimizer.Lookahead" if looks_ahead else path, make
 
 
 _FUSED = _peer("torch.optim.AdamW", fused=True)
@@ -133,6 +167,7 @@ GPU_PEERS = {
     **dict.fromkeys(("AdamW, int8 state", "AdamW, 1.3 billion, int8 state"), _FLASH),
     "AdamW, `global_clipnorm`": _peer("torch.optim.AdamW", clips=True, fused=True),
     "AdamW, bfloat16 weights, int8 state": _peer("flashoptim.FlashAdamW"),
+    "Lookahead(AdamW)": _peer("torch.optim.AdamW", looks_ahead=True, fused=True),
     "Momentum": _peer("torch.optim.SGD", momentum=0.9, fused=True),
     "RMSprop": _peer("torch.optim.RMSprop", foreach=True),
     "Nadam": _peer("torch.optim.NAdam", foreach=True),

@@ -17,6 +17,7 @@ from benchmarks.cases import CASES, EMBEDDING, MATRIX_CASES, MATRIX_SHAPES, SHAP
 from benchmarks.timing import milliseconds, race, ratio, table
 
 BACKEND = keras.config.backend()
+ON = "On " + {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}[BACKEND]
 driver = importlib.import_module(f"benchmarks.on_{BACKEND}")
 
 
@@ -32,7 +33,9 @@ def tensors(shapes, dtype="float32"):
 
 def step_of(library, spec, shapes, gradients=None, xla=False, dtype="float32", groups=0, **extra):
     name, options = spec
+    modifier = extra.pop("modifier", None)
     optimizer = getattr(library, name)(1e-3, **options, **extra)
+    optimizer = getattr(library, modifier)(optimizer) if modifier else optimizer
     weights = [keras.Variable(tensor, dtype=dtype) for tensor in tensors(shapes, dtype)]
     for group in range(groups):
         optimizer.add_group(weights[group::groups], rate_multiplier=0.9**group, beta_2=0.99)
@@ -84,7 +87,7 @@ def _against_peers(cases, shapes, rounds, burst, has_floor=False):
         mean = ratio(statistics.geometric_mean(unfused), 1)
         rows.append(["those with no fused peer", "", "", mean, "geometric mean", ""])
     table(
-        f"A step on {_count(shapes):,} weights in {len(shapes)} tensors",
+        f"{ON}: a step on {_count(shapes):,} weights in {len(shapes)} tensors",
         header[: len(rows[0])],
         rows,
     )
@@ -92,12 +95,12 @@ def _against_peers(cases, shapes, rounds, burst, has_floor=False):
 
 def large(names):
     _against_peers(
-        {n: CASES[n] for n in names if n in CASES}, SHAPES["large"], 9, 1, has_floor=True
+        {n: CASES[n] for n in names if n in CASES}, SHAPES["large"], 7, 1, has_floor=True
     )
 
 
 def small(names):
-    _against_peers({n: CASES[n] for n in names if n in CASES}, SHAPES["small"], 30, 4)
+    _against_peers({n: CASES[n] for n in names if n in CASES}, SHAPES["small"], 10, 4)
 
 
 def matrices(names):
@@ -117,7 +120,7 @@ def matrices(names):
             ]
         )
     header = ["optimizer", "ours", "÷ fastest peer", "fastest peer"]
-    table(f"A step on {_count(MATRIX_SHAPES):,} weights", header, rows)
+    table(f"{ON}: a step on {_count(MATRIX_SHAPES):,} weights", header, rows)
 
 
 #: Adam's arguments for each feature, and the bytes that a step must move for each weight.
@@ -129,6 +132,12 @@ FEATURES = {
     "bfloat16 weights": ({"dtype": "bfloat16"}, 30),
     "global_clipnorm": ({"global_clipnorm": 1.0}, 32),
     "clipnorm": ({"clipnorm": 1.0}, 32),
+    "skip_nonfinite": ({"skip_nonfinite": True}, 32),
+    "global_clipnorm and skip_spikes": ({"global_clipnorm": 1.0, "skip_spikes": 10.0}, 32),
+    "Cautious": ({"modifier": "Cautious"}, 28),
+    "Centralized": ({"modifier": "Centralized"}, 32),
+    "Lookahead": ({"modifier": "Lookahead"}, 28 + 8 / 6),
+    "SWA": ({"modifier": "SWA"}, 28 + 8 / 10),
     "50 groups": ({"groups": 50}, 28),
     "bfloat16 state": ({"state_dtype": "bfloat16"}, 20),
     "int8 state": ({"state_dtype": "int8"}, 16.25),
@@ -144,14 +153,14 @@ def features(_names):
             step = step_of(keras_optim, CASES["Adam"].ours, shapes, **arguments)
             contenders = {"plain": plain, "ours": step, **setters}
             times = race(
-                {k: lambda f=f: (f(), f()) for k, f in contenders.items()}, 9 if setters else 40
+                {k: lambda f=f: (f(), f()) for k, f in contenders.items()}, 5 if setters else 20
             )
             rows[name].append(ratio(times["ours"], times["plain"]))
             if setters:
                 floor = needed * _count(shapes) / _bandwidth(times, shapes)
                 rows[name].append(ratio(times["ours"], floor))
     header = ["feature", "large ÷ plain", "large ÷ floor", "small ÷ plain"]
-    table("Adam with one feature", header, list(rows.values()))
+    table(f"{ON}: Adam with one feature", header, list(rows.values()))
 
 
 _FIRST_CALL = """
@@ -178,7 +187,7 @@ def first_call(_names):
             for library in ("keras_optim", "keras_optim", "keras.optimizers")
         ]
     header = ["ours, first ever", "ours, with Numba's cache", "Keras"]
-    table("Adam's first step on 300 tensors", header, [[f"{each:.1f} s" for each in times]])
+    table(f"{ON}: Adam's first step on 300 tensors", header, [[f"{each:.1f} s" for each in times]])
 
 
 def sparse(_names):
@@ -197,4 +206,8 @@ def sparse(_names):
         )
         name = spec[0] + (", lazy" if spec[1] else "")
         rows.append([name, milliseconds(times["sparse"]), ratio(times["dense"], times["sparse"])])
-    table("1,000 rows of a 1,000,000 × 64 embedding", ["optimizer", "ours", "dense ÷ sparse"], rows)
+    table(
+        f"{ON}: 1,000 rows of a 1,000,000 × 64 embedding",
+        ["optimizer", "ours", "dense ÷ sparse"],
+        rows,
+    )

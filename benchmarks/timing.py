@@ -5,6 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
+#: The lines of the tables so far.
+printed: list[str] = []
+
 
 def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -30,13 +33,18 @@ def race(
 
 
 def table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
-    print(f"\n### {title}\n")
+    _say(f"\n**{title}**\n")
     for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(row) + " |", flush=True)
+        _say("| " + " | ".join(row) + " |")
+
+
+def _say(line: str) -> None:
+    printed.append(line)
+    print(line, flush=True)
 
 
 def ratio(ours: float, peer: float) -> str:
-    return f"{ours / peer:.2f}×"
+    return f"{ours / peer:.2f}" if ours > 0.02 * peer else f"{ours / peer:.1g}"
 
 
 def milliseconds(time: float) -> str:

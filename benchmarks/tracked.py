@@ -10,6 +10,7 @@ import mlflow
 import numpy as np
 
 import keras_optim
+from benchmarks.steps import ON
 from benchmarks.timing import race, ratio, seconds, table
 from keras_optim import studies
 from keras_optim.problems import digits_classifier
@@ -83,8 +84,8 @@ def _streamed_run():
 
     plain, ours = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for turn in range(3):
-            plain.append(race({"fit": fit}, rounds=3)["fit"])
+        for turn in range(2):
+            plain.append(race({"fit": fit}, rounds=2)["fit"])
             options = {"learning_rates": [1e-4, 1e-3], "extend": 0, "seeds": 1, "progress": False}
             place = {"tracking_uri": f"{folder}/mlflow.db", "experiment": str(turn), "output": None}
             result = studies.ablate(problem, modes=["both", "none"], **options, **place)
@@ -92,7 +93,7 @@ def _streamed_run():
             ours += list(np.diff(sorted(run.info.start_time / 1000 for run in runs)))
     plain, ours = np.median(plain), np.median(ours)
     row = [f"{plain:.2f} s", f"{ours:.2f} s", ratio(ours, plain)]
-    table("A streamed run of 300 steps", ["`fit`", "in a study", "study ÷ `fit`"], [row])
+    table(f"{ON}: a streamed run of 300 steps", ["`fit`", "in a study", "study ÷ `fit`"], [row])
 
 
 def study(_names):
@@ -117,4 +118,4 @@ def _many_small_runs():
         ],
         ["each further run", f"{further:.2f} s", ratio(plain, further)],
     ]
-    table("A study of 80 runs of 330 steps", ["", "time", "loop ÷ study"], rows)
+    table(f"{ON}: a study of 80 runs of 330 steps", ["", "time", "loop ÷ study"], rows)

@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers
 
 import keras_optim
+from benchmarks.steps import ON
 from benchmarks.timing import race, ratio, table
 
 
@@ -107,11 +108,11 @@ def interfaces(_names):
                 _calls(library, build, vocabulary, folder)
                 for library in (keras_optim, keras.optimizers)
             )
-            times = [race({"ours": ours[call], "Keras": theirs[call]}, rounds=5) for call in ours]
+            times = [race({"ours": ours[call], "Keras": theirs[call]}, rounds=3) for call in ours]
             rows.append(
                 [
                     f"{name}, {count:,} weights",
                     *(ratio(each["ours"], each["Keras"]) for each in times),
                 ]
             )
-    table("AdamW with clipping: our time ÷ Keras'", ["model", *ours], rows)
+    table(f"{ON}: AdamW with clipping, our time ÷ Keras'", ["model", *ours], rows)

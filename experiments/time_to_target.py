@@ -52,7 +52,7 @@ experiment = Experiment(
 flags = experiment.flags
 flags.rivals = flags.rivals or (LARGE if flags.large else SMALL)
 if experiment.quick:
-    flags.problems, flags.rivals = ["tabular"], ["Muon", "Prodigy"]
+    flags.problems, flags.rivals = ["tabular"], flags.rivals if flags.large else ["Muon", "Prodigy"]
 makers = {name: real_problems.BY_NAME[name] for name in flags.problems}
 if flags.large:
     makers = {"large transformer": real_problems.large_transformer}

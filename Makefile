@@ -22,9 +22,10 @@ demo: $(VENV)/.installed-$(BACKEND)
 	$(BIN)/keras-optim ablate --backend $(BACKEND)
 	@echo "The commands above are in $(BIN). To put them on your path: source $(BIN)/activate"
 
-test: $(VENV)/.installed-dev
+# Two at a time, the longest first. The tiers with their own environments run while .venv is made.
+test:
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going \
-		test-shared $(addprefix test-,$(BACKENDS)) test-triton test-oldest test-hub docs lint
+		$(addprefix test-,$(BACKENDS)) test-shared test-oldest test-hub test-triton docs lint
 
 test-tensorflow test-jax test-torch: test-%: $(VENV)/.installed-dev
 	KERAS_BACKEND=$* $(BIN)/python $(PYTEST) -m "not once"
@@ -61,14 +62,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# The tutorial runs in docs/, so its store goes elsewhere.
+# The site's pages are those in docs/, the README as its first, and the tutorial with its output.
 docs: $(VENV)/.installed-dev
-	rm -rf build/tutorial
-	PATH="$(abspath $(BIN)):$$PATH" KERAS_BACKEND=jax MLFLOW_DISABLE_TELEMETRY=true \
-		MLFLOW_TRACKING_URI=sqlite:///$(abspath build/tutorial/mlflow.db) mkdocs build --strict
+	rm -rf build/manual build/tutorial && mkdir -p build && cp -r docs build/manual
+	sed -e 's|](docs/|](|g' -e 's|tutorial.ipynb|tutorial.md|g' README.md > build/manual/index.md
+	sed 's|\.\./README.md|index.md|' docs/recipes.md > build/manual/recipes.md
+	KERAS_BACKEND=jax MLFLOW_DISABLE_TELEMETRY=true PATH="$(abspath $(BIN)):$$PATH" \
+		MLFLOW_TRACKING_URI=sqlite:///$(abspath build/tutorial/mlflow.db) \
+		jupyter nbconvert --execute --to markdown --log-level WARN build/manual/tutorial.ipynb
+	$(BIN)/zensical build --clean --strict
 
 bench: $(VENV)/.installed-dev
-	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks || exit; done
+	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks --write || exit; done
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(if $(filter torch dev,$*),$(BIN)/$(PIP_INSTALL) $(TORCH))

@@ -1,43 +1,46 @@
+# Zensical reads this file. `make docs` first gathers the pages in build/manual.
 site_name: keras-optim
+docs_dir: build/manual
 use_directory_urls: false
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 
 nav:
   - Home: index.md
-  - Tutorial: tutorial.ipynb
-  - Recipes: recipes.md
-  - Findings: findings.md
-  - Reference:
-      - optimizers.md
-      - own-rules.md
+  - Start:
+      - tutorial.md
       - moving.md
-      - guarantees.md
+      - recipes.md
+      - troubleshooting.md
+  - Train:
+      - optimizers.md
+      - modifiers.md
+      - lbfgs.md
+      - own-rules.md
+  - Compare:
       - tracking.md
       - studies.md
+      - findings.md
+  - Reference:
+      - guarantees.md
       - performance.md
       - api.md
-  - architecture.md
-
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
+      - architecture.md
 
 markdown_extensions:
+  - tables
+  - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
   - search
-  - include-markdown
-  - mkdocs-jupyter: { execute: true, allow_errors: false, cache: false, include: ["*.ipynb"] }
   - mkdocstrings:
       handlers:
         python:
+          paths: [.]
           options:
             docstring_options: { warnings: false }
             merge_init_into_class: true

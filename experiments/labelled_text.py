@@ -1,10 +1,10 @@
 """Reading a table of labelled texts, as people type it or save it from a spreadsheet."""
 
+import codecs
 import csv
 import io
 import re
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 
@@ -30,14 +30,24 @@ def read(path):
 
 
 def _decoded(path):
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    decoded = charset_normalizer.from_path(path, cp_isolation=encodings, threshold=1).best()
-    if decoded is None:
+    content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        decoded = content.decode("utf-16", "replace")
+    else:  # Row by row, since a row that was pasted in may have another encoding than the rest.
+        decoded = "\n".join(map(_row_as_text, content.splitlines()))
+    if "\0" in decoded or "\ufffd" in decoded:
         raise UnreadableError("this is no text file. Save it as CSV, in UTF-8.")
-    lines = re.split(r"\r\n|\r|\n", str(decoded).lstrip("\ufeff").rstrip("\x1a"))
+    lines = re.split(r"\r\n|\r|\n", decoded.lstrip("\ufeff").rstrip("\x1a"))
     if not any(line.strip() for line in lines):
         raise UnreadableError("the file is empty.")
     return "\n".join(lines)
+
+
+def _row_as_text(row):
+    try:
+        return row.decode("utf-8")
+    except UnicodeDecodeError:
+        return row.decode("cp1252", "replace")
 
 
 def _table(content):
@@ -59,6 +69,12 @@ def _cells(content, delimiter):
         rows = list(csv.reader(io.StringIO(content), delimiter=delimiter, strict=True))
     except csv.Error:  # Its quotes belong to the texts. pandas would silently join rows.
         quoting, rows = csv.QUOTE_NONE, [line.split(delimiter) for line in content.split("\n")]
+    for number, row in enumerate(rows, 1):
+        if _joins_rows(row, rows, delimiter):
+            raise UnreadableError(
+                f"a quotation that opens in row {number} takes in the rows after it. Close it "
+                "there, or delete the quotation mark."
+            )
     cells = pd.read_csv(
         io.StringIO(content),
         sep=delimiter,
@@ -73,6 +89,15 @@ def _cells(content, delimiter):
     if _are_cut(cells):
         cells = _rejoined(cells, delimiter)
     return cells.map(lambda cell: " ".join(cell.split())).set_axis(cells.index + 1)
+
+
+def _joins_rows(row, rows, delimiter):
+    """Whether a quoted cell has a further line that starts or ends with another row's label."""
+    lines = [line for cell in row for line in cell.split("\n")[1:] if delimiter in line]
+    ends = {
+        end.strip() for line in lines for end in line.split(delimiter)[:: line.count(delimiter)]
+    }
+    return bool(lines) and sum(cell.strip() in ends for other in rows for cell in other) > 1
 
 
 def _are_cut(cells):
@@ -115,9 +140,18 @@ def _labelled(cells):
     for column in table:
         if len(rows := table.index[table[column] == ""]):
             raise UnreadableError(f"row {rows[0]} has no {column}. Complete it or delete it.")
+    if len(rows := table.index[~table["label"].duplicated(keep=False)]):
+        raise UnreadableError(_alone(rows[0], table["label"][rows[0]]))
     if table["label"].nunique() < 2:
         raise UnreadableError("it needs two classes or more.")
     return table
+
+
+def _alone(row, label):
+    return (
+        f"row {row} alone has the label '{label}'. Delete it if it is a title or a total. If it is "
+        "a header, call the columns `label` and `text`. A class needs two rows or more."
+    )
 
 
 def _columns(cells):
@@ -148,11 +182,10 @@ def _without_headings(table):
     count = is_data.head(MOST_HEADINGS + 1).argmax()
     above, data = table.iloc[:count], table.iloc[count:]
     for row, label, text in above.tail(1).itertuples():
-        if label and len(text.split()) > MOST_WORDS:
-            raise UnreadableError(
-                f"row {row} alone has the label '{label}'. Delete it if it is a title, or else "
-                "move it down."
-            )
+        is_header = label in LABEL_NAMES or text.casefold() in TEXT_NAMES
+        is_repeated = (table[["label", "text"]] == (label, text)).all(axis=1).sum() > 1
+        if label and text and not (is_header or is_repeated):
+            raise UnreadableError(_alone(row, label))
     # Files that were joined repeat their header.
     is_heading = pd.MultiIndex.from_frame(data).isin(pd.MultiIndex.from_frame(above))
     return data[~is_heading]

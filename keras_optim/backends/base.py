@@ -14,7 +14,7 @@ from keras_optim.lowering.lowered import GRADIENT, Lowered, Stage
 
 Tensor = Any
 Variable = Any
-#: By name, a tensor for each weight.
+#: Maps a name, such as a slot's, to a list with one tensor for each weight.
 TensorLists = dict[str, list[Tensor]]
 
 
@@ -34,11 +34,11 @@ class Backend(ABC):
 
     @property
     def host(self) -> Arrays:
-        """What counters and settings are computed with."""
+        """The array library that computes counters and settings, on the CPU where possible."""
         return self.arrays
 
     def arrays_beside(self, like: Tensor) -> Arrays:
-        """Arrays that are made on the device of this tensor."""
+        """An array library that creates its tensors on the same device as this tensor."""
         return self.arrays
 
     # Variables
@@ -57,14 +57,14 @@ class Backend(ABC):
         return variable.value
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        """Within a step, on one replica."""
+        """Write a variable from inside a step, on the current replica only."""
         variable.assign(value)
 
     def read_for_host(self, variable: Variable) -> Tensor:
         return self.read(variable)
 
     def for_bookkeeping(self, variable: Variable) -> tuple[Arrays, Tensor]:
-        """The quickest arrays for small sums on the variable's device, and its value in them."""
+        """The fastest array library for small sums on the variable's device, and its value."""
         value = self.read(variable)
         return self.arrays_beside(value), value
 
@@ -73,7 +73,7 @@ class Backend(ABC):
         return lambda: scalar
 
     def assign(self, variable: Variable, value: Tensor) -> None:
-        """Outside a step. The variable shares no memory with `value` afterwards."""
+        """Write a variable from outside a step. It gets its own copy of `value`."""
         variable.assign(value)
 
     def adopt(self, variable: Variable, array: np.ndarray) -> None:
@@ -81,7 +81,7 @@ class Backend(ABC):
         self.assign(variable, array)
 
     def view(self, tensor: Tensor) -> np.ndarray:
-        """Without the copy that Keras makes, where the backend allows."""
+        """The tensor as a NumPy array, without a copy if the backend allows that."""
         return np.asarray(tensor)
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Backend(ABC):
 
     @abstractmethod
     def is_readable(self, variable: Variable) -> bool:
-        """False in a trace, before it is initialised, or while `fit` holds its value."""
+        """Whether its value can be read now: not in a trace, not unset, and not held by `fit`."""
 
     def is_lent(self, variable: Variable) -> bool:
         """Whether a running `fit` holds the value, so that the variable can't be used."""
@@ -127,7 +127,7 @@ class Backend(ABC):
     def standardize(
         self, gradients: list[Any], weights: list[Variable], cache: dict[str, Any]
     ) -> tuple[list[Any], tuple[str | None, ...]]:
-        """Each as a tensor, `SparseRows` or None, and its dtype: "float32" or "rows float32"."""
+        """Each gradient as a tensor, `SparseRows` or None, and a label such as "rows float32"."""
         standard, forms = [], []
         for gradient, weight in zip(gradients, weights, strict=True):
             form = None
@@ -147,7 +147,7 @@ class Backend(ABC):
 
     @abstractmethod
     def merge(self, rows: SparseRows, weight: Variable) -> SparseRows:
-        """With the slices of equal indices summed. Padding has zeros, at indices past the end."""
+        """Add up the slices that share an index. Any padding is zeros at indices past the end."""
 
     @abstractmethod
     def densify(self, rows: SparseRows, weight: Variable) -> Tensor: ...
@@ -165,7 +165,7 @@ class Backend(ABC):
         return method
 
     def untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Decorate bookkeeping that a compiler must run and not follow."""
+        """Decorate a function that `torch.compile` must call as it is, without tracing into it."""
         return function
 
     @abstractmethod
@@ -198,7 +198,7 @@ class Backend(ABC):
         if_false: Callable[[], None],
         variables: Iterable[Variable],
     ) -> None:
-        """Like `branch`, where one action is so short that a copy of the variables would show."""
+        """Like `branch`, but without copying the variables, which costs a short action much."""
         self.branch(condition, if_true, if_false, variables)
 
     def on_replicas(
@@ -228,7 +228,7 @@ class Backend(ABC):
         """How `run` would run this job now. It compiles and checks the job's kernels."""
 
     def begin(self, jobs: JobList, gradients: Sequence[Any], table: Table) -> Sequence[Any]:
-        """Do once what all these jobs need. Returns the gradients to give to `run`."""
+        """Do the set-up that all these jobs share. Returns the gradients to pass to `run`."""
         return gradients
 
     def run(self, job: Job, gradients: Sequence[Any], table: Table) -> dict[str, Tensor]:
@@ -258,7 +258,7 @@ class Backend(ABC):
                 name: [] for name in stage.body.outputs if name not in stage.writes
             }
             for index, outputs in enumerate(self._each_weight(job.lowered, stage, inputs, table)):
-                # At once, since the next weight may be the same memory.
+                # Write it now, because the next weight may be a tied one with the same memory.
                 for name in stage.writes:
                     self.write(job.variables[name][index], outputs[name])
                 for name, tensors in kept.items():

@@ -13,7 +13,7 @@ NAME = "compiled CPU kernels"
 
 
 def why_not(lowered: Lowered, hook: str | None = None) -> str | None:
-    """None once the kernels are compiled and checked.
+    """Why this job can't use kernels, or None after compiling and checking them.
 
     `hook` names the module through which the backend launches them. Importing it registers it.
     """

@@ -40,7 +40,7 @@ class Job:
         }
         self.weights = [each["weight"] for each in variables]
         self.positions = tuple(positions) if GRADIENT in lowered.whole.tensors else ()
-        #: For whatever the backend derives from this job.
+        #: The backend's cache of what it compiles for this job.
         self.cache: dict[Any, Any] = {}
 
 
@@ -56,5 +56,5 @@ class Way(NamedTuple):
     """How a job runs, for `explain`."""
 
     name: str
-    #: Why it is not the fastest way that this device has, if it is not.
+    #: Why the job can't take this device's fastest way. Empty if it does.
     reason: str | None = None

@@ -63,7 +63,7 @@ def signature(cls: Any) -> inspect.Signature:
 
 
 def names(cls: type) -> set[str]:
-    """Those that the class's constructor takes, whether it is ours or a subclass's own."""
+    """The argument names of the class's constructor, also if a subclass wrote its own."""
     return {*inspect.signature(cls).parameters, "name"}
 
 

@@ -24,7 +24,7 @@ class Receiver(NamedTuple):
     former_defaults: Mapping[str, Any]
     #: Whether it was made from a config.
     is_copy: bool
-    #: State that was only loaded does not count.
+    #: Whether it has taken a step itself. Loading state does not count.
     has_stepped: bool
     has_state: bool
 
@@ -42,7 +42,7 @@ class Resumption(NamedTuple):
 
 
 def decide(header: dict[str, Any], version: int, receiver: Receiver) -> Refusal | Resumption:
-    """By the two optimizers' options. Whether the weights fit is for `pair` to say."""
+    """Decide from the options alone whether the state resumes. `pair` checks the weights."""
     own = receiver.description
     former = {
         name: value
@@ -69,7 +69,7 @@ def decide(header: dict[str, Any], version: int, receiver: Receiver) -> Refusal 
         for name, value in values.items()
         if not _same({name: value}, current)
         and not (name == "learning_rate" and None in (value, current[name]))
-        # By the script, since the optimizer was constructed and before any step or load.
+        # What the script changed after constructing the optimizer, and before any step or load.
         and (
             version == 1
             or (

@@ -32,7 +32,7 @@ _MATRIX, _VECTOR = Weight((3, 2)), Weight((3,))
 
 
 class Engine:
-    """Neither Keras nor TensorFlow looks inside it.
+    """An optimizer's rule, options and state, in an object that Keras does not track.
 
     Args:
         make_rule: Gives the rule for the current options.
@@ -203,7 +203,7 @@ class Engine:
             self.replan()
 
     def cost_of(self, changes: Mapping[str, Any]) -> tuple[bool, bool]:
-        """Whether these values would need other variables, and whether another graph."""
+        """Whether these option values would need new variables, and whether a new graph."""
         settings = self.settings
         old, structure, baked = dict(settings.values), settings.structure(), set(settings.baked)
         specs = {each.spec for each in self.state.parameters} if self.state else set()

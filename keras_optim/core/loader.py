@@ -28,7 +28,7 @@ _FROM_KERAS = "To keep the state, load it into Keras' optimizer and use `keras_o
 
 
 class Accepted(NamedTuple):
-    """A checkpoint whose options fit, on its way to the weights."""
+    """A checkpoint whose options fit, and which has yet to be matched to the weights."""
 
     saved: Checkpoint
     resumption: decision.Resumption
@@ -39,7 +39,7 @@ class Accepted(NamedTuple):
 
 
 class Loader:
-    """`identity` gives the algorithm's name and the arguments that are no options."""
+    """Saves and loads state. `identity` gives the algorithm's name and its plain arguments."""
 
     #: The rate and the live options as they were constructed, which decide whether state resumes.
     constructed: dict[str, Any]
@@ -197,7 +197,7 @@ class Loader:
             f"the saved state does not fit it: {reason}. {advice}."
         )
         engine = self._engine
-        was_written = bool(as_array(engine.counter))  # By an earlier file.
+        was_written = bool(as_array(engine.counter))  # An earlier file has set these.
         if accepted := self.waiting:
             taken = accepted.resumption.values
             now = decision.numbers_of(self.describe(), taken)

@@ -49,7 +49,7 @@ class MatrixOptimizer(Optimizer):
         return {path_of(weight): matrix.shape if matrix else None for weight, matrix in pairs}
 
     def takes_as_matrix(self, weight: Variable) -> bool:
-        """False leaves out a weight that is one. `input_axes` has the last word."""
+        """Return False to treat a matrix as a vector. `input_axes` overrides the answer."""
         return True
 
     def matrices(self, weights: list[Variable]) -> list[Matrix | None]:

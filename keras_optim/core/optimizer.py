@@ -99,7 +99,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
 
     @classmethod
     def first_argument(cls) -> tuple[str, Any]:
-        """Its name and its default."""
+        """The name and the default of the constructor's first argument."""
         return "learning_rate", cls.default_learning_rate
 
     def _set_up(self, declared: dict[str, options.Option], values: dict[str, Any]) -> None:
@@ -229,7 +229,9 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
             was_waiting = self.loader.waiting
             restore = self.loader.pair_waiting(list(zip(weights, specs, memberships, strict=True)))
             if was_waiting and not restore:
-                specs = self._specs(weights)  # The options are those compiled again.
+                specs = self._specs(
+                    weights
+                )  # The options go back to the values that they were compiled with.
             self.engine.build(weights, specs, memberships, self.add_variable)
             # Keras' wrappers and callbacks read these. Set directly, they stay plain containers.
             indices = {key: index for index, key in enumerate(keys)}

@@ -15,7 +15,7 @@ from keras_optim.step import averaging
 
 
 def value_key(name: str) -> str:
-    """Another library's state goes by slot names, and by these two."""
+    """Our key for a piece of another library's state, which is a slot or one of two others."""
     return name if name in (SUM, AVERAGE) else slot_key(name)
 
 

@@ -44,7 +44,7 @@ class Inspector:
 
     @classmethod
     def of(cls, optimizer: keras.Optimizer) -> "Inspector":
-        """The optimizer's own inspector, so that its function is compiled once."""
+        """The optimizer's inspector. There is one for each, so that it is compiled only once."""
         return vars(optimizer).setdefault("_keras_optim_inspector", cls(optimizer))
 
     def __init__(self, optimizer: keras.Optimizer) -> None:
@@ -129,7 +129,7 @@ class Inspector:
         return values, _squares([*changes, *starts])
 
     def moment_metrics(self, reading: np.ndarray, updates: int) -> dict[str, float]:
-        """After update number `updates`. What the optimizer does not have is left out."""
+        """The norms of the moments after update number `updates`, for those that it has."""
         pairs = zip(_FIELDS, reading.tolist(), strict=False)
         values = {name: value for name, value in pairs if value != _ABSENT}
         metrics = {f"{name}_norm": math.sqrt(values[name]) for name in _MOMENTS if name in values}

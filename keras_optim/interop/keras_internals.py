@@ -61,7 +61,7 @@ def weights(optimizer: keras.Optimizer) -> list[Variable]:
 
 
 def batch_counter(optimizer: keras.Optimizer) -> Variable:
-    """Counts micro-batches, where `iterations` counts updates."""
+    """The variable that counts micro-batches. `iterations` counts updates instead."""
     return optimizer._iterations
 
 
@@ -123,7 +123,7 @@ def batch_count(x: Any, **arguments: Any) -> int | None:
 
 
 def loss_of(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> Any:
-    """As `test_step` computes it."""
+    """The model's loss on one batch, as `test_step` computes it."""
     predictions = model(x, training=False) if model._call_has_training_arg else model(x)
     return model._compute_loss(x, y, predictions, sample_weight, training=False)
 
@@ -164,7 +164,7 @@ def own_randomness() -> Iterator[None]:
 
 
 def has_call(model: keras.Model) -> bool:
-    """A model with its own `train_step` may do without."""
+    """Whether the model defines `call`, which one with its own `train_step` need not."""
     return type(model).call is not keras.Model.call
 
 

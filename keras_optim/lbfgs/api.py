@@ -10,7 +10,7 @@ import numpy as np
 from keras_optim import checks
 from keras_optim.interop import keras_internals
 from keras_optim.lbfgs.gradients import FlatWeights
-from keras_optim.lbfgs.objective import Batch, Objective, read_batches
+from keras_optim.lbfgs.objective import DataBatch, Objective, read_batches
 from keras_optim.lbfgs.search import Search
 
 #: SciPy addresses its workspace with 32 bits.
@@ -112,7 +112,7 @@ def minimize(
     return history
 
 
-def _evaluate(model: keras.Model, batches: list[Batch]) -> dict[str, Any]:
+def _evaluate(model: keras.Model, batches: list[DataBatch]) -> dict[str, Any]:
     if len(batches) == 1:  # This spares the setting up that `evaluate` does on each call.
         model.reset_metrics()
         return model.test_on_batch(*batches[0], return_dict=True)

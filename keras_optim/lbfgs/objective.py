@@ -13,7 +13,7 @@ from keras_optim.interop import keras_internals
 from keras_optim.lbfgs import gradients
 
 
-class Batch(NamedTuple):
+class DataBatch(NamedTuple):
     x: Any
     y: Any
     sample_weight: Any
@@ -27,14 +27,14 @@ class Batch(NamedTuple):
         weights = self.sample_weight
         return self.rows if weights is None else float(np.sum(keras.tree.flatten(weights)[0]))
 
-    def map(self, function: Callable[..., Any], *others: "Batch") -> "Batch":
+    def map(self, function: Callable[..., Any], *others: "DataBatch") -> "DataBatch":
         def on_arrays(*leaves: Any) -> Any:
             return None if leaves[0] is None else function(*leaves)
 
-        return Batch(*keras.tree.map_structure(on_arrays, *map(list, (self, *others))))
+        return DataBatch(*keras.tree.map_structure(on_arrays, *map(list, (self, *others))))
 
 
-def read_batches(x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> list[Batch]:
+def read_batches(x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> list[DataBatch]:
     """Arrays are one batch unless `batch_size` is given. A dataset is read once, and kept."""
     first = keras.tree.flatten(x)[0]
     if batch_size is None and getattr(first, "shape", None):
@@ -46,26 +46,26 @@ def read_batches(x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> 
             "or a dataset that knows its number of batches."
         )
     batches = keras_internals.batches_of(x, **given)
-    if not (listed := [Batch(*keras.utils.unpack_x_y_sample_weight(each)) for each in batches]):
+    if not (listed := [DataBatch(*keras.utils.unpack_x_y_sample_weight(each)) for each in batches]):
         raise ValueError("`x` has no rows.")
     return listed
 
 
 #: Each batch with its share in the whole loss.
-Terms = list[tuple[float, Batch]]
+Terms = list[tuple[float, DataBatch]]
 
 
-def _as_mean(batches: list[Batch]) -> Terms:
+def _as_mean(batches: list[DataBatch]) -> Terms:
     rows = sum(each.rows for each in batches)
     return [(each.rows / rows, each) for each in batches]
 
 
-def _as_weighted_mean(batches: list[Batch]) -> Terms:
+def _as_weighted_mean(batches: list[DataBatch]) -> Terms:
     total = sum(each.total_weight for each in batches) or 1.0
     return [(each.total_weight / total, each) for each in batches]
 
 
-def _as_sum(batches: list[Batch]) -> Terms:
+def _as_sum(batches: list[DataBatch]) -> Terms:
     """The rows' weights undo the shares, so that a regulariser still counts once."""
     terms = []
     for share, batch in _as_mean(batches):
@@ -79,7 +79,7 @@ def _as_sum(batches: list[Batch]) -> Terms:
 class Objective:
     """Raises a `ValueError` if the model has no fixed loss."""
 
-    def __init__(self, model: keras.Model, batches: list[Batch]) -> None:
+    def __init__(self, model: keras.Model, batches: list[DataBatch]) -> None:
         self.flat = gradients.FlatWeights(model)
         self.start = self.flat.read()
         self._loss_and_gradient = gradients.of_model(model, self.flat)
@@ -130,7 +130,7 @@ class Objective:
             return total, summed
 
 
-def _spread_of_weights(batch: Batch) -> float:
+def _spread_of_weights(batch: DataBatch) -> float:
     """Where the rows' weights differ most, the ways of adding up batches do too."""
     weights = batch.sample_weight
     return 0.0 if weights is None else float(np.ptp(keras.tree.flatten(weights)[0]))

@@ -45,7 +45,7 @@ class Arrays:
         return self.sum(x * x, axes, keepdims)
 
     def total(self, vector: Tensor) -> Tensor:
-        """A sum that every weight will read.
+        """The sum of a vector, computed once although every weight will read it.
 
         XLA would unroll a plain one into each of its readers, but leaves a running sum alone.
         """
@@ -75,15 +75,15 @@ class Arrays:
         return list(x)
 
     def scatter_scalars(self, vectors: dict[str, Tensor]) -> dict[str, list[Tensor]]:
-        """From vectors over the weights to a scalar for each."""
+        """Split vectors that have a number for each weight into one scalar for each weight."""
         return {name: self.unstack(vector) for name, vector in vectors.items()}
 
     def pick(self, x: Tensor, positions: Sequence[int]) -> Tensor:
-        """These positions along the last axis."""
+        """Select these positions along the last axis."""
         return x[..., np.asarray(positions)]
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """In the full precision of the operands' dtype, whatever the backend's default is."""
+        """The matrix product in the operands' full precision, whatever the backend's default is."""
         return self.library.matmul(a, b)
 
     def matmul_add(self, a: Tensor, b: Tensor, c: Tensor, alpha: float, beta: float) -> Tensor:
@@ -103,7 +103,10 @@ class Arrays:
         return self.library.take_along_axis(x, positions, -1)
 
     def from_host(self, x: Tensor, float_dtype: str | None = None) -> Tensor:
-        """Onto the device that these arrays are made on. The host may hold NumPy's doubles."""
+        """Copy a value from the CPU to this library's device.
+
+        NumPy's doubles become `float_dtype`.
+        """
         return x
 
     def choose(

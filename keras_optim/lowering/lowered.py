@@ -61,17 +61,17 @@ class Stage:
         #: Computes the scalars that need no sum of this stage, for all weights at once.
         self.scalars_program = Program(scalars, layout.dtype)
         self.body = Program(body, layout.dtype, is_stacked=not is_elementwise)
-        #: For whatever a backend compiles from this stage.
+        #: The backend's cache of what it compiles for this stage.
         self.cache: dict[Any, Any] = {}
 
     @functools.cached_property
     def plan(self) -> KernelPlan:
-        """For a kernel that reads the table of settings itself."""
+        """The passes of a kernel that reads the table of settings itself."""
         return KernelPlan(self.graph, self.layout.dtype)
 
     @functools.cached_property
     def prepared_plan(self) -> KernelPlan:
-        """For a kernel that is given the outputs of `settings_program`."""
+        """The passes of a kernel that is given the outputs of `settings_program`."""
         return KernelPlan(self.prepared_graph, self.layout.dtype)
 
 
@@ -86,7 +86,7 @@ def _is_known_early(node: Node) -> bool:
 
 
 class Lowered:
-    """For weights of these sizes, whose settings are in these columns of the table.
+    """A graph split into stages, for weights of these sizes and in these columns of the table.
 
     Unless the graph is flat, the weights all have the shape that it was traced for.
     """

@@ -78,7 +78,7 @@ class _Partition:
         )
 
     def _kernel_nodes(self) -> set[Node]:
-        """Only stretches that read or write a variable. Others aren't worth a launch."""
+        """The nodes to run in kernels. Work that touches no variable is not worth a launch."""
         graph = self._graph
         passable = {
             node
@@ -98,7 +98,10 @@ class _Partition:
         return chosen.union(node for node in sums if node.operands[0] in chosen)
 
     def _first_stage(self, node: Node) -> int:
-        """For an output. The only scalars that a kernel hands back are its sums."""
+        """The first stage that can produce this output.
+
+        A kernel returns no scalars but its sums.
+        """
         return self._level[node] | (node.is_scalar and self._is_free(node))
 
     def stages(self) -> list[tuple[Graph, bool]]:

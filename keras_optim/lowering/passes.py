@@ -71,7 +71,7 @@ class Operand(NamedTuple):
 class Pass(NamedTuple):
     """One trip over the weights. It computes what it needs afresh, and stores no temporaries."""
 
-    #: In the order to compute them. Sums of earlier passes are leaves.
+    #: The nodes in the order to compute them. Sums from earlier passes count as inputs.
     nodes: list[Node]
     sums: list[Node]
     writes: dict[str, Node]

@@ -30,7 +30,7 @@ _MEANINGS = {name: each.meaning for name, each in OPERATIONS.items()} | {"consta
 
 
 class Program:
-    """It holds plain tuples, which `torch.compile` can unroll.
+    """A graph as a flat list of calls. They are plain tuples, which `torch.compile` can unroll.
 
     Args:
         number_dtype: That of the scalars.

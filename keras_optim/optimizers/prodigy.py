@@ -9,7 +9,7 @@ from keras_optim.rules.rule import Scalars, Slot, Slots, Step, Tensor, Update
 
 class Prodigy(Optimizer):
     """AdamW that estimates its own rate, from the distance `d` to a solution (Mishchenko and
-    Defazio, 2024). Leave `η` at 1, or give it a schedule that peaks there.
+    Defazio, 2024). Its authors leave `η` at 1. In short runs a lower one can do much better.
 
         γ = d·η·√c₂/c₁                           with `d` as it was before this update
         m ← β₁·m + (1−β₁)·d·g                    slot `first_moment`

@@ -18,7 +18,7 @@ _PROBATION = 3
 _SHORTEST_GAP = 4
 
 
-class _Progress(NamedTuple):
+class _Position(NamedTuple):
     """Where the fit stood after a batch."""
 
     step: int = 0
@@ -70,25 +70,27 @@ class Recover(keras.callbacks.Callback):
         self._copier = vars(model).setdefault("_keras_optim_copier", Copier(model))
         self._has_means = keras_internals.has_keras_step(model)
         self._watch = LossWatch(may_rise=not self._has_means)
-        self._now, self._healthy_logs = _Progress(), dict[str, Any]()
-        self._good: tuple[Copy, _Progress] | None = None
-        self._candidate: tuple[Copy, _Progress] | None = None
+        self._now, self._healthy_logs = _Position(), dict[str, Any]()
+        self._good: tuple[Copy, _Position] | None = None
+        self._candidate: tuple[Copy, _Position] | None = None
         self._gap = self._next_copy = min(_SHORTEST_GAP, self.every)
         self._failures = self._last_failure = 0
         self._has_new_copy = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._now = _Progress(self._now.step)
+        self._now = _Position(self._now.step)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._good is None:  # Not before now, since a callback may restore a checkpoint.
+        if (
+            self._good is None
+        ):  # The first copy is taken this late because a callback may restore a checkpoint.
             self._good = self._copy(), self._now
             # A mask of infinities, say, is no trouble.
             self._never_finite = self._good[0].not_finite
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         before = self._now
-        now = self._now = _Progress(before.step + 1, before.averaged + 1, dict(logs))
+        now = self._now = _Position(before.step + 1, before.averaged + 1, dict(logs))
         loss = sum(
             float(value)
             for name, value in logs.items()

@@ -20,7 +20,7 @@ class Copy(NamedTuple):
 
 
 def _optimizer_variables(model: keras.Model) -> list[Variable]:
-    """Without the rates and options, which callbacks own, and without what has been measured."""
+    """The variables to copy. Rates and options belong to callbacks, and so are left out."""
     kept: list[Any] = []
     for each in keras_internals.optimizers_of(model):
         kept.append(keras_internals.rate_source(each))
@@ -33,7 +33,10 @@ def _optimizer_variables(model: keras.Model) -> list[Variable]:
 
 
 class Copier:
-    """Frozen weights are left out, since they may be most of a model."""
+    """Copies and restores a model's state.
+
+    Frozen weights, which may be most of it, are left out.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model

@@ -22,7 +22,7 @@ class LossWatch:
         self._may_rise = may_rise
         self._first: list[float] = []
         self._latest: collections.deque[float] = collections.deque(maxlen=_IN_A_ROW)
-        #: Of the losses before the good copy, and of those since.
+        #: The highest of the losses before the good copy, and the highest since.
         self._trusted, self._since = [math.inf, -math.inf], [math.inf, -math.inf]
 
     def trouble(self, loss: float) -> str | None:
@@ -52,7 +52,7 @@ class LossWatch:
         return bool(latest) and not self._may_rise and min(latest) > self._limit(3.0)
 
     def trust(self) -> None:
-        """The losses so far belong to a good copy."""
+        """Accept the losses so far as normal, because a good copy has been made after them."""
         if len(self._first) == 1:
             self._first += self._latest
         self._trusted = [

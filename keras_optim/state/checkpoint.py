@@ -127,13 +127,14 @@ def save(store: Any, description: dict[str, Any], state: OptimizerState) -> None
 
 
 class Checkpoint:
-    """Read whole and checked for damage, before anything is changed."""
+    """Saved state. It is read whole and checked for damage before any variable changes."""
 
     def __init__(self, store: Any) -> None:
         try:
             datasets = _read(store)
             self.header = header = json.loads(datasets.pop("header").tobytes())
-            #: As it was written. The header and the arrays are brought up to the current format.
+            #: The format that the file was written in. Its contents are migrated to the current
+            #: one.
             self.version: int = header["format_version"]
             if self.version > FORMAT_VERSION:
                 raise CheckpointError(

@@ -17,7 +17,7 @@ def short_path(path: str) -> str:
 
 @dataclasses.dataclass
 class Members:
-    """Patterns, and single weights: by key in this process, and by path from a config."""
+    """A set of weights, given as patterns, as variables, or as paths from a saved config."""
 
     patterns: list[str] = dataclasses.field(default_factory=list)
     paths: list[str] = dataclasses.field(default_factory=list)

@@ -14,7 +14,7 @@ _SET_ASIDE = "set_aside."
 
 
 def from_format_1(header: dict[str, Any], datasets: dict[str, np.ndarray]) -> None:
-    """It had a dataset for each array, one set of kept scalars, and no `constructed`."""
+    """Format 1 had a dataset for each array, one set of kept scalars, and no `constructed`."""
     names = {name: slot_key(name) for name in header["slots"]}
     names |= {"compensation": f"{WEIGHT}.rest", "average_compensation": f"{AVERAGE}.rest"}
     if header["options"]["use_ema"]:

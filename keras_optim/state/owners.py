@@ -25,7 +25,7 @@ def _note(initialize: Any, layer: keras.Layer, arguments: Any, keywords: Any) ->
 
 @functools.cache
 def _note_earlier_layers() -> None:
-    """Those of a script that built its model before it imported us. This is done once."""
+    """Find, once, the layers that a script built before it imported this package."""
     was_frozen = gc.get_freeze_count()
     gc.unfreeze()  # The collector doesn't list frozen objects.
     try:

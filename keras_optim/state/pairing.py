@@ -26,7 +26,7 @@ _SAMPLES = 4_096
 
 
 def checksum(weight: Variable) -> int | None:
-    """Of a sample from all over the weight. None if it has no value to read."""
+    """A checksum of a sample of the weight's values, or None if they can't be read now."""
     if not backend.is_readable(weight):
         return None
     values = as_array(weight).ravel()
@@ -54,7 +54,7 @@ def pair_up(weights: Sequence[Variable], saved: list[Entry], are_loaded: bool) -
     pairs: dict[int, int] = {}
 
     def join(own: Callable[[int], Any], theirs: Callable[[Entry], Any]) -> None:
-        """Pair those that are left where a key is as frequent on both sides, in their order."""
+        """Pair the remaining weights and entries, in order, where both have a key equally often."""
         taken = set(pairs.values())
         here, there = collections.defaultdict(list), collections.defaultdict(list)
         for index in range(len(weights)):
@@ -85,7 +85,7 @@ def pair_up(weights: Sequence[Variable], saved: list[Entry], are_loaded: bool) -
             if names == list(map(_unnumbered, paths)) and is_consistent and not is_reordered:
                 pairs |= {i: j for i, j in enumerate(indices) if _fits(weights[i], saved[j])}
                 break
-    # A weight may have been changed since it was loaded. Its name counts if no other's is off.
+    # A weight may have changed since it was loaded. Trust names if all other pairs' names agree.
     if all(short_path(paths[i]) == short_path(saved[j]["path"]) for i, j in pairs.items()):
         for name in (str, short_path):
             join(lambda i, name=name: name(paths[i]), lambda entry, name=name: name(entry["path"]))  # type: ignore[misc]

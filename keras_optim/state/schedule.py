@@ -67,7 +67,7 @@ class Scheduled:
 
 
 def serialized(value: Any) -> Any:
-    """For a config. Anything but a schedule or a function is returned as it is."""
+    """The value as a config stores it. Only schedules and functions need converting."""
     return keras.saving.serialize_keras_object(value) if callable(value) else value
 
 
@@ -89,7 +89,7 @@ def unsavable_functions(value: Any) -> list[Any]:
 
 
 def _outer_numbers(function: Any) -> list[str]:
-    """Those that a function takes from its closure, its defaults and its module."""
+    """The numbers that a function reads from its closure, its defaults and its module."""
     if isinstance(function, functools.partial):
         given = dict(enumerate(function.args)) | function.keywords
         return _named_numbers(given) + _outer_numbers(function.func)

@@ -10,7 +10,7 @@ from keras_optim.rules import node as nodes
 from keras_optim.rules.options import LikeDecay, Option
 from keras_optim.state.groups import Group, Members
 
-#: 0 once a user has zeroed the optimizer's variables, which must not zero its options.
+#: A row of ones. If it is 0, the user has zeroed the variables, and the options still apply.
 IS_SET = "is_set"
 RATE_MULTIPLIER = "rate_multiplier"
 #: The learning rate in the weights' precision, where Keras' variable for it has less.
@@ -20,7 +20,7 @@ UNGROUPED = ("global_clipnorm", "loss_scale_factor", "skip_spikes")
 _OWN_ROWS = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
 #: The least number of rows. `tf.train.Checkpoint` and `set_weights` rely on the shape.
 _ROWS = 24
-#: In the place of a scheduled option's number stands a multiple of this, which names the schedule.
+#: A scheduled option's row holds a multiple of this marker, which says which schedule it has.
 _SCHEDULE_MARK = -(2.0**100)
 
 
@@ -84,7 +84,7 @@ class Settings:
         }
 
     def schedules(self) -> list[ScheduledOption]:
-        """Those of the optimizer itself, and then of each group."""
+        """The scheduled options: first the optimizer's own, and then each group's."""
         return [
             ScheduledOption(
                 value, self.options[name], list(map(self.rows.index, rows)), _mark(group)

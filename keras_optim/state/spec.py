@@ -21,7 +21,7 @@ def slot_key(name: str) -> str:
 
 
 class WeightSpec:
-    """Shared by weights that are alike.
+    """A weight's shape, dtype and slots. Weights that agree in those share one spec.
 
     Args:
         is_overwritten: Marks a float8 layer's scales, whose next value is their gradient.

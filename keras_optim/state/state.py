@@ -29,7 +29,7 @@ MEASURES = ("gradient", "change", "weight")
 
 
 def as_array(variable: Variable) -> np.ndarray:
-    """It may be a view of the variable's memory."""
+    """The variable's value in NumPy. It may share the variable's memory."""
     return backend.view(backend.read(variable))
 
 
@@ -42,7 +42,7 @@ class Parameter:
         self.weight = weight
         self.spec = spec
         self.size = math.prod(spec.weight.shape)
-        #: In the table of settings, and in every vector that has a number for each weight.
+        #: Its column in the table of settings, and its index in vectors over the weights.
         self.column = column
         self.membership = membership
         self.device = backend.device_of(weight)
@@ -103,7 +103,7 @@ class Needs(NamedTuple):
 
     #: The starting value of each scalar that it keeps.
     kept: Mapping[str, float]
-    #: Whether those come from sums over all weights, and so are one set, on the weights' device.
+    #: Whether the scalars come from sums over all weights. Then one set lives on their device.
     shares_kept: bool
     #: Whether it asks which update is a weight's first.
     first_update: bool
@@ -111,7 +111,7 @@ class Needs(NamedTuple):
 
 
 class OptimizerState:
-    """Held in one plain object, which neither Keras nor TensorFlow walks and wraps.
+    """An optimizer's variables. A plain object keeps Keras and TensorFlow from wrapping them.
 
     All-zero variables are a fresh state: the first update puts in any other starting values.
     """
@@ -152,7 +152,7 @@ class OptimizerState:
         # `tf.train.Checkpoint` and `set_weights` go by position, so this order must stay, and any
         # new variable goes last.
         numbers = self._encoded()
-        #: What a step goes by if it finds the hyperparameters zeroed.
+        #: The values that a step uses if the user has zeroed the hyperparameter variable.
         self.fallback = self._fallback(numbers.copy())
         self.hyperparameters = add("hyperparameters", numbers)
         self.applied_rate = add("applied_learning_rate", 0.0)
@@ -173,7 +173,7 @@ class OptimizerState:
         for parameter in remembering:
             parameter.create(LAST_WEIGHT, add_variable)
         add_flags(has_last_weight=remembering, holds_average=needs.has_average)
-        #: Of each weight while it holds its average, to tell whether it has been assigned since.
+        #: Each weight's checksum while it holds its average. A change means that it was assigned.
         self.checksums = add("checksums", np.zeros(columns), "int32") if needs.has_average else None
         skips = options["skip_nonfinite"] or options["skip_spikes"]
         self.guard = {name: add(name, 0.0, on_host=False) for name in GUARD if skips}
@@ -230,5 +230,5 @@ def set_counter(counter: Variable, batches: int) -> None:
 
 
 def dtype_for(specs: list[WeightSpec]) -> str:
-    """Of the scalars."""
+    """The dtype that an optimizer with these weights computes its scalars in."""
     return "float64" if any(spec.dtype == "float64" for spec in specs) else "float32"

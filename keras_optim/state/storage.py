@@ -14,7 +14,7 @@ from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import Node, apply, cast
 from keras_optim.rules.operations import HALVES, Kind, Shape, Type, block_count
 
-#: The line of the table that holds the update's number, modulo what float32 counts exactly.
+#: The row of the table that holds the update's number, modulo what float32 counts exactly.
 PHASE, PHASES = "phase", 2**24
 _NAN = 0x7FC00000
 

@@ -68,7 +68,7 @@ def _has_updated(stepper: Stepper) -> bool:
 
 
 def _holding(stepper: Stepper) -> list[Parameter]:
-    """The weights that hold their average. One that has been assigned to no longer does."""
+    """The weights that still hold their average, because nothing has assigned them since."""
     state = stepper.state
     flags = as_array(state.flags[HOLDS_AVERAGE])
     flagged = [each for each in state.parameters if flags[each.column]]

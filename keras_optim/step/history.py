@@ -26,7 +26,7 @@ _FIRST_OUTCOME = HISTORY_SCALARS - len(_OUTCOMES)
 
 
 class Measurement(NamedTuple):
-    """Of one update, which may have been skipped."""
+    """The norms and scalars that one update measured. It may be a skipped update."""
 
     #: The rate in effect, and any scalars that the rule keeps for all weights.
     scalars: dict[str, float]
@@ -130,7 +130,7 @@ class HistoryWriter:
 
 
 def measurements(tracer: Tracer, history: np.ndarray) -> dict[int, Measurement]:
-    """By serial number."""
+    """The measurements in the history, by the serial number of their update."""
     rows, names = history.astype("float64"), _reported(tracer)
     squares = rows[:, HISTORY_SCALARS:].reshape(len(rows), len(MEASURES), -1)
     parts = zip(rows[:, :HISTORY_SCALARS].tolist(), squares.sum(2).tolist(), squares, strict=True)

@@ -16,7 +16,7 @@ from keras_optim.step.tracer import GradientSpec, Tracer
 
 class Member(NamedTuple):
     parameter: Parameter
-    #: Of its gradient, in the list that the step is given.
+    #: The position of its gradient in the list that the step is given.
     position: int | None
     given: GradientSpec
 
@@ -34,7 +34,7 @@ class RowUpdate(NamedTuple):
 
 
 class StepPlan:
-    """`dtypes` has that of each parameter's gradient, as `Backend.standardize` gives it."""
+    """The jobs of one step. `dtypes` labels each gradient, as `Backend.standardize` does."""
 
     def __init__(
         self,

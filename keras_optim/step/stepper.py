@@ -36,12 +36,12 @@ class Stepper:
     ) -> None:
         self.tracer = tracer
         self.state = state
-        #: For whatever others derive from this stepper.
+        #: Other modules cache here what they build from this stepper.
         self.cache: dict[Any, Any] = {}
         self.tables = TableBuilder(state, rate)
         options = tracer.options
         self.planner = Planner(self.tables.layout, options["fused"])
-        #: The newest one, for `explain`.
+        #: The latest plan, which `explain` describes.
         self.plan: StepPlan
         self.everything = Selection(state.parameters)
         self._selections = {tuple(range(1, 1 + len(state.parameters))): self.everything}
@@ -99,7 +99,7 @@ class Stepper:
         for parameter, position in plan.densified:
             gradients[position] = backend.densify(gradients[position], parameter.weight)
         batches = backend.read_for_host(state.counter)
-        # At the end of its range, the counter goes back by whole cycles.
+        # Before the counter overflows, it goes back by a multiple of every period that reads it.
         steps = (host.constant(each, self._counter_dtype) for each in (1, 1 - self._rewind))
         counted = batches + host.apply("where", batches < self._most_batches, *steps)
         if self.batches_per_update == 1:

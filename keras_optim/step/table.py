@@ -34,7 +34,7 @@ class TableBuilder:
         return table.settings[self.layout.names.index(name)]
 
     def hyperparameters(self, finished: Tensor) -> Tensor:
-        """With the schedules' values for the update that follows `finished` others."""
+        """The options' numbers, with each schedule evaluated after `finished` updates."""
         host, state = backend.host, self._state
         stored = backend.read_for_host(state.hyperparameters)
         fallback = host.constant(state.fallback, state.dtype)
@@ -50,7 +50,7 @@ class TableBuilder:
         return host.apply("stack", rows)
 
     def at(self, finished: Tensor, arrived: np.ndarray | None = None) -> tuple[Table, Tensor]:
-        """For the update that follows `finished` others. Also returns its overall rate.
+        """The table for the update that follows `finished` others, and that update's rate.
 
         `arrived` has a 1 for each weight that has a gradient now.
         """

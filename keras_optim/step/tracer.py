@@ -27,11 +27,11 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class GradientSpec(NamedTuple):
-    """How a weight's gradient comes."""
+    """The form in which a weight's gradient arrives."""
 
     #: None if all of it is in the accumulated sum.
     dtype: str | None
-    #: Whether it may turn out to have none, which only the table knows.
+    #: Whether the weight may have no gradient in this update. The table says so at run time.
     is_uncertain: bool = False
     #: Whether rows of zeros are left alone.
     is_lazy: bool = False
@@ -118,7 +118,7 @@ class Tracer:
 
     @_traced_once
     def scalars(self) -> Scalars:
-        """All that the rule sees."""
+        """Every scalar that the rule can read from `step`."""
         return self._carried() | self.rule.prepare(Step(self._carried()))
 
     @_traced_once
@@ -206,7 +206,7 @@ class Tracer:
         return gradient * scale if isinstance(scale, Node) or scale != 1 else gradient
 
     def _gradient(self, spec: WeightSpec, given: GradientSpec) -> Node:
-        """As the rule sees it."""
+        """The gradient that the rule gets: accumulated, unscaled and clipped."""
         options, scalars = self.options, self._given()
         gradient = self._unscaled(spec, given)
         if clipping := next(filter(options.get, ("clipnorm", "global_clipnorm")), None):
@@ -226,7 +226,7 @@ class Tracer:
     # The rule
 
     def _slots(self, spec: WeightSpec) -> Slots:
-        """With their starting values put in."""
+        """The slots, each replaced by its starting value where the weight is new."""
         slots, is_first = {}, setting(HAS_BEGUN) == 0
         for name, slot in spec.slots.items():
             value = slots[name] = spec.values[slot_key(name)].load()
@@ -433,5 +433,5 @@ def _in_shape_of(like: Node, value: Any) -> Node:
 
 
 def _source(node: Node) -> Node:
-    """What a node is only a view of."""
+    """The node that this one merely reshapes or renames."""
     return _source(node.operands[0]) if node.op in ("reshape", "transpose") else node

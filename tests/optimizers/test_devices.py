@@ -21,7 +21,8 @@ def cases():
     # A larger factor would be singular at first, and its basis then follows the rounding.
     yield keras_optim.SOAP(0.02, max_precondition_dim=1, precondition_frequency=1)
     schedule = keras_optim.schedules.linear_warmup(0.05, 2)
-    yield keras_optim.Adam(schedule, clipnorm=0.2, use_ema=True, ema_overwrite_frequency=3)
+    busy = {"clipnorm": 0.2, "use_ema": True, "ema_overwrite_frequency": 3, "skip_spikes": 1.01}
+    yield keras_optim.Lookahead(keras_optim.Adam(schedule, **busy), sync_period=2)
 
 
 def train_all(train):

@@ -7,8 +7,8 @@ import pytest
 
 from keras_optim import studies
 from keras_optim.studies.analysis import importance
-from keras_optim.studies.plan.design import Design, Entry, Point, Setting
-from keras_optim.studies.records.runs import Piece, Records
+from keras_optim.studies.plan.design import ArmDesign, Candidate, Design, Setting
+from keras_optim.studies.records.runs import Records, RunReport
 from keras_optim.studies.report import colours, summary
 from keras_optim.tracking import Series
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.once
 def study_of(store, losses):
     """Each arm ran at one rate, with these losses for its seeds."""
     seeds = len(losses["base"])
-    arms = {arm: Entry([Setting(arm)], tried={Point(0, 0.1): seeds}) for arm in losses}
+    arms = {arm: ArmDesign([Setting(arm)], tried={Candidate(0, 0.1): seeds}) for arm in losses}
     design = Design("compare", "T", "p", "jax", 1, 1, arms, [0.1], seeds, 0, "keras-optim compare")
     design.study, design.setup, design.is_complete = "ad", "ad", True
     records = Records(store, store.experiment_id(), design)
@@ -27,7 +27,7 @@ def study_of(store, losses):
             series = Series()
             series.add("initial_val_loss", 10, 0)
             series.add("val_loss", loss, 1)
-            records.write(Piece(trial, series.drain(), "finished"))
+            records.write(RunReport(trial, series.drain(), "finished"))
     return records
 
 
@@ -76,7 +76,7 @@ def test_a_difference_that_rounds_to_zero_has_no_minus(store):
 
 def test_many_arms_have_colours_of_their_own():
     design = Design(
-        "compare", "", "", "", 1, 1, {str(n): Entry([]) for n in range(100)}, [], 1, 0, ""
+        "compare", "", "", "", 1, 1, {str(n): ArmDesign([]) for n in range(100)}, [], 1, 0, ""
     )
     drawn = [colours.of(design, arm) for arm in design.arms]
     assert len(set(drawn)) == 100
@@ -90,7 +90,9 @@ def test_drawn_settings_show_which_option_matters_whatever_their_rates(seed):
     drawn = random.uniform(size=(30, 4))
     settings = [Setting("", {"idle": a, "strong": b, "also idle": c}) for a, b, c, _ in drawn]
     scores = {
-        Point(n, 10 ** (2 * rate)): np.array([b + 4 * (rate - 0.5) ** 2 + random.normal(0, 0.02)])
+        Candidate(n, 10 ** (2 * rate)): np.array(
+            [b + 4 * (rate - 0.5) ** 2 + random.normal(0, 0.02)]
+        )
         for n, (_, b, _, rate) in enumerate(drawn)
     }
     effects = importance.effects(settings, scores)
@@ -101,7 +103,9 @@ def test_drawn_settings_show_which_option_matters_whatever_their_rates(seed):
 def test_a_full_grid_gives_each_options_mean_effect_at_the_best_rates():
     settings = [Setting("", {"a": a, "b": b}) for a in (0, 3) for b in ("x", "y")]
     scores = {
-        Point(n, rate): np.array([each.values["a"] + 0.5 * (each.values["b"] == "x") + n * rate])
+        Candidate(n, rate): np.array(
+            [each.values["a"] + 0.5 * (each.values["b"] == "x") + n * rate]
+        )
         for n, each in enumerate(settings)
         for rate in (1e-9, 7.0)
     }

@@ -1,5 +1,6 @@
 """The README's and the manual's examples run, and their links lead somewhere."""
 
+import doctest
 import inspect
 import re
 import shlex
@@ -25,15 +26,20 @@ def on_its_backend(page):
 @pytest.mark.parametrize(
     "page", [on_its_backend(p) for p in PAGES if blocks(p, "python")], ids=lambda p: p.name
 )
-def test_python_examples_run(store, page):
+def test_python_examples_run_and_print_what_is_shown(store, page, capsys):
     """A page may assume the imports, a model and its data. keras-hub is for `tests/hub/`."""
     x, y = regression(64)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
     before = model.get_weights()[0]
     namespace = {"keras": keras, "keras_optim": keras_optim, "model": model, "x": x, "y": y}
-    for block in blocks(page, "python"):
+    examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.S)
+    for block, shown in examples:
         if "keras_hub" not in block:
             exec(block, namespace)
+            printed = capsys.readouterr().out
+            assert not shown or doctest.OutputChecker().check_output(
+                shown, printed, doctest.ELLIPSIS
+            ), printed
     assert "result" in namespace or (model.get_weights()[0] != before).any()
 
 

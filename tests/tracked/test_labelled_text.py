@@ -81,6 +81,19 @@ def test_labels_that_only_look_different_are_one_class():
     assert read(table(labels, TEXTS))[1:] == ([1, 0] * 4, ["1", "good"])
 
 
+def test_one_row_in_another_encoding_garbles_no_other():
+    rows = table(LABELS, TEXTS).encode() + "\nbad\tA naïve plot".encode("cp1252")
+    assert read(rows.decode("latin-1"), "latin-1")[0] == [*TEXTS, "A naïve plot"]
+
+
+def test_a_quoted_text_may_have_several_lines():
+    texts = ['"One line,\nand another"', *TEXTS[2:3] * 7]
+    assert (
+        read(table(LABELS, [f"{t}{'!' * n}" for n, t in enumerate(texts)]))[0][0]
+        == "One line, and another"
+    )
+
+
 def test_a_quote_that_never_closes_swallows_no_rows():
     assert len(read(table(LABELS, ['"Bold, they say', *TEXTS[1:]]))[0]) == len(ROWS)
 
@@ -97,6 +110,12 @@ def test_a_quote_that_never_closes_swallows_no_rows():
         (table(LABELS, TEXTS, TEXTS[::-1]), "columns 2 and 3 could each hold the texts"),
         (table([*LABELS[:6], "", "bad"], TEXTS), "row 7 has no label"),
         (table(["odd", *LABELS[1:]], TEXTS), "row 1 alone has the label 'odd'"),
+        (table(["odd", *LABELS], ["Short", *TEXTS]), "row 1 alone has the label 'odd'"),
+        (table([*LABELS, "Total"], [*TEXTS, "8"]), "row 9 alone has the label 'total'"),
+        (
+            table(LABELS * 2, ["Fine", '"It opens', "and goes on", 'and closes"', *"abcdefghijkl"]),
+            "a quotation that opens in row 2",
+        ),
     ],
 )
 def test_an_ambiguous_or_empty_file_is_refused_with_the_cause(content, cause):

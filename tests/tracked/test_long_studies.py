@@ -107,7 +107,7 @@ def test_a_run_that_another_machine_is_training_is_left_alone(store):
 
 
 def test_a_long_run_shows_while_it_trains(store, monkeypatch):
-    monkeypatch.setattr(runner, "PIECE_SECONDS", 0)
+    monkeypatch.setattr(runner, "REPORT_SECONDS", 0)
     seen = []
 
     def look(epoch, logs):

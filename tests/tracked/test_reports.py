@@ -16,9 +16,9 @@ import pandas as pd
 import pytest
 
 from keras_optim import cli, studies
-from keras_optim.studies.plan.design import RATE, Design, Entry, Point, Setting
+from keras_optim.studies.plan.design import RATE, ArmDesign, Candidate, Design, Setting
 from keras_optim.studies.records import designs
-from keras_optim.studies.records.runs import Piece, Records
+from keras_optim.studies.records.runs import Records, RunReport
 from keras_optim.studies.report import colours
 from keras_optim.tracking import Series, Store, TrackingError
 from tests.helpers import run_python
@@ -41,9 +41,10 @@ RATES = [1e-3, 1e-2, 1e-1]
 
 @pytest.fixture(scope="module")
 def known(shared_store):
-    tried = {Point(0, rate): 3 for rate in RATES}
+    tried = {Candidate(0, rate): 3 for rate in RATES}
     arms = {
-        arm: Entry([Setting(arm, code=f"optimizer = Arm({RATE})")], tried=tried) for arm in OFFSETS
+        arm: ArmDesign([Setting(arm, code=f"optimizer = Arm({RATE})")], tried=tried)
+        for arm in OFFSETS
     }
     design = Design("compare", "<b>T</b>", "p", "jax", 3, 30, arms, RATES, 3, 0, "a && b")
     design.study, design.setup, design.is_complete = "feedface0001", "known", True
@@ -60,7 +61,7 @@ def known(shared_store):
                 series.add_all(dict.fromkeys(names, final + excess), step)
             series.add("seconds_per_step", 0.5, 30)
             state = "diverged" if arm == "wild" else "finished"
-            study.write(Piece(trial, series.drain(), state, params={"beta": "0.9"}, seconds=15))
+            study.write(RunReport(trial, series.drain(), state, params={"beta": "0.9"}, seconds=15))
     studies.Result(study).publish(None)
     return design.study
 
@@ -196,7 +197,7 @@ def test_reading_a_study_needs_no_keras(store, known):
     ],
 )
 def test_a_study_in_which_nothing_finished_is_still_reported(store, capsys, state, verdict):
-    arms = {arm: Entry([Setting(arm)], tried={Point(0, 0.1): 2}) for arm in "ab"}
+    arms = {arm: ArmDesign([Setting(arm)], tried={Candidate(0, 0.1): 2}) for arm in "ab"}
     design = Design(
         "ablate", "T", "p", "jax", 3, 30, arms, [0.1], 2, 0, "", study="0000", setup="0"
     )
@@ -204,7 +205,7 @@ def test_a_study_in_which_nothing_finished_is_still_reported(store, capsys, stat
     study = Records(store, store.experiment_id(), design)
     study.save_design()
     for trial in (*design.trials("a"), *design.trials("b")):
-        study.write(Piece(trial, state=state, error="Oops" if state == "failed" else None))
+        study.write(RunReport(trial, state=state, error="Oops" if state == "failed" else None))
     assert cli.main(["report", "--study", "0000"]) == 0
     assert verdict in capsys.readouterr().out
     with pytest.raises(studies.StudyError, match="no rate at which"):

@@ -8,7 +8,7 @@ from scipy import stats
 
 from keras_optim.studies.analysis import statistics
 from keras_optim.studies.plan import search, tuning
-from keras_optim.studies.plan.design import LOOKS, Point
+from keras_optim.studies.plan.design import LOOKS, Candidate
 
 pytestmark = pytest.mark.once
 
@@ -43,16 +43,16 @@ def pair_of_arms(random, world, factor):
 
 def advance(progress, loss, requests):
     for request in requests:
-        for point, seeds in request.items():
-            progress.scores[point] = np.array(
-                [loss(point.rate, seed, point.setting) for seed in range(seeds)]
+        for candidate, seeds in request.items():
+            progress.scores[candidate] = np.array(
+                [loss(candidate.rate, seed, candidate.setting) for seed in range(seeds)]
             )
-            progress.learned.add(point)
+            progress.learned.add(candidate)
     return progress.scores
 
 
 def follow(loss, make_search):
-    return advance(progress := search.Progress(), loss, make_search(progress))
+    return advance(progress := search.SearchState(), loss, make_search(progress))
 
 
 def searched(loss, seeds, start):
@@ -67,7 +67,9 @@ def on_grid(loss, seeds, centre):
 def interval(scores, allows_for_tuning=True, error_rate=statistics.ERROR_RATE):
     arm, reference = (tuning.choose(each) for each in scores)
     allowances = (arm.shortfall, reference.shortfall), arm.optimism - reference.optimism
-    gap = statistics.Gap(arm.scores - reference.scores, error_rate, *allowances * allows_for_tuning)
+    gap = statistics.PairedDifference(
+        arm.scores - reference.scores, error_rate, *allowances * allows_for_tuning
+    )
     return gap.interval()[1:]
 
 
@@ -78,7 +80,7 @@ def plain_interval(grids):
         table = np.array([each for each in scores.values() if np.isfinite(each).all()])
         return table[np.roll(table.argmin(axis=0), -1), np.arange(table.shape[1])]
 
-    return statistics.Gap(held_out(grids[0]) - held_out(grids[1])).interval()[1:]
+    return statistics.PairedDifference(held_out(grids[0]) - held_out(grids[1])).interval()[1:]
 
 
 def runs_in(scores):
@@ -174,7 +176,7 @@ def simulate_adding_seeds(world):
         looks = []
         for seeds in LOOKS:
             for loss, own in zip(losses, scores, strict=True):
-                progress = search.Progress(own)
+                progress = search.SearchState(own)
                 advance(progress, loss, search.deepen(progress, seeds, True) if seeds > 3 else ())
             rate = statistics.error_rate_at(seeds, adds_seeds=True)
             looks.append([*interval(scores, error_rate=rate), runs_in(scores)])
@@ -201,7 +203,8 @@ def test_looks_that_each_allow_for_5_percent_are_caught():
 
     def share(error_rate):
         ends = [
-            [statistics.Gap(d[:n], error_rate(n)).interval() for n in LOOKS] for d in differences
+            [statistics.PairedDifference(d[:n], error_rate(n)).interval() for n in LOOKS]
+            for d in differences
         ]
         return np.mean([any(e.low > 0 or e.high < 0 for e in looks) for looks in ends])
 
@@ -237,10 +240,10 @@ def test_the_search_looks_past_a_plateau_at_chance():
             0.7 + 1e-3 * abs(np.log10(rate) + 2) if rate > 2e-5 else 0.2 + abs(np.log10(rate) + 5)
         )
 
-    progress = search.Progress()
+    progress = search.SearchState()
     for request in search.adaptive(progress, 1, 1, 1e-2):
-        progress.scores |= {point: np.array([loss(point.rate)]) for point in request}
-        progress.learned |= {point for point in request if loss(point.rate) < 0.6}
+        progress.scores |= {candidate: np.array([loss(candidate.rate)]) for candidate in request}
+        progress.learned |= {candidate for candidate in request if loss(candidate.rate) < 0.6}
     assert tuning.choose(progress.scores).best.rate == 1e-5
 
 
@@ -253,7 +256,7 @@ def test_a_search_that_never_turns_stops_at_an_edge(loss, edge):
 
 
 def scores_of(table):
-    return {Point(0, 10.0**power): np.array(row) for power, row in enumerate(table)}
+    return {Candidate(0, 10.0**power): np.array(row) for power, row in enumerate(table)}
 
 
 def test_the_optimism_of_choosing_is_estimated():
@@ -267,20 +270,20 @@ def test_the_optimism_of_choosing_is_estimated():
 def test_without_tuning_the_interval_is_scipys_paired_one():
     first, second = np.random.default_rng(0).normal(size=(2, 6))
     expected = stats.ttest_rel(first, second).confidence_interval()
-    assert statistics.Gap(first - second).interval()[1:] == pytest.approx(expected)
+    assert statistics.PairedDifference(first - second).interval()[1:] == pytest.approx(expected)
 
 
 def test_the_seeds_needed_are_the_fewest_that_scipy_would_call_significant():
     def sample(count):
         return 0.5 + stats.zscore(np.arange(count), ddof=1)
 
-    needed = int(statistics.Gap(sample(3)).seeds_needed(margin=0))
+    needed = int(statistics.PairedDifference(sample(3)).seeds_needed(margin=0))
     fewer, enough = (stats.ttest_1samp(sample(count), 0).pvalue for count in (needed - 1, needed))
     assert enough < 0.05 < fewer
 
 
 def test_seeds_that_agree_on_one_example_prove_nothing():
-    gap = statistics.Gap(np.full(3, 0.01), grain=0.01)
+    gap = statistics.PairedDifference(np.full(3, 0.01), grain=0.01)
     assert gap.outcome(margin=0.001) == "inconclusive"
     assert gap._replace(grain=0).outcome(margin=0.001) == "worse"
 

@@ -16,7 +16,7 @@ from keras_optim import studies
 from keras_optim.studies.plan import fingerprint
 from keras_optim.studies.plan.design import Trial
 from keras_optim.studies.records import designs
-from keras_optim.studies.run.fit import Fit
+from keras_optim.studies.run.fit import TrialRun
 from keras_optim.studies.run.models import Models
 from tests.helpers import regression
 from tests.tracked.support import QUIET, linear_problem, stored_runs
@@ -82,9 +82,9 @@ def test_a_failing_run_is_reported_and_retried(store, monkeypatch):
             ["sgd", "adam"], linear_problem(), learning_rates=0.1, seeds=2, **QUIET
         )
 
-    fit, calls = Fit.run, iter(range(99))
+    fit, calls = TrialRun.run, iter(range(99))
     with monkeypatch.context() as patch:
-        patch.setattr(Fit, "run", lambda *a: 1 / 0 if next(calls) == 1 else fit(*a))
+        patch.setattr(TrialRun, "run", lambda *a: 1 / 0 if next(calls) == 1 else fit(*a))
         broken = run()
     assert broken.failures == {"sgd 1e-1 s1": "ZeroDivisionError: division by zero"}
     assert "1 runs failed" in broken.verdict

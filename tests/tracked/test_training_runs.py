@@ -1,6 +1,9 @@
 """A study's runs equal those of a fresh `compile` and `fit`."""
 
+import uuid
+
 import keras
+import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -96,6 +99,41 @@ def test_a_demanding_model_with_stock_and_scheduled_optimizers(store):
     result = studies.compare(arms, problem, learning_rates=0.01, seeds=2, **QUIET)
     for arm, optimizer in [("stock", keras.optimizers.RMSprop(0.01, 0.5)), ("ours", ours(0.01))]:
         assert_equals_plain_fit(store, result, problem, Trial(arm, 0.01, 1), optimizer)
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize(
+    ("middle", "is_replayed"),
+    [
+        (lambda: [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)], True),
+        (lambda: [keras.layers.BatchNormalization(), keras.layers.GaussianNoise(0.3)], False),
+        (lambda: [keras.layers.Lambda(lambda x: x * (1 + np.random.rand()))], False),
+        (lambda: [keras.layers.Dense(3, lambda x: x * (1 + np.random.rand()))], False),
+    ],
+    ids=["Keras alone", "seeded noise", "a layer in Python", "an activation in Python"],
+)
+def test_a_replayed_step_gives_the_same_bits(store, monkeypatch, middle, is_replayed):
+    from keras_optim.interop import torch_replay
+
+    def build():
+        hidden = [keras.layers.Dense(5, kernel_regularizer="l2"), *middle()]
+        return keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(1)])
+
+    def curves(record_after):
+        monkeypatch.setattr(torch_replay, "RECORD_AFTER", record_after)
+        problem = linear_problem(build_model=build, metrics=["mae"], batch_size=12)
+        arms = [keras_optim.Adam(clipnorm=1.0), keras.optimizers.SGD(momentum=0.5)]
+        options = {"learning_rates": 0.01, "seeds": 2, "experiment": f"{uuid.uuid4()}", **QUIET}
+        result = studies.compare(arms, problem, **options)
+        keys = ("loss", "val_loss", "val_mae", "update_norm")
+        return pd.concat([result.curves(arm, key) for arm in result.arms for key in keys])
+
+    made, record = [], torch_replay.Replay._record
+    monkeypatch.setattr(
+        torch_replay.Replay, "_record", lambda *a: made.append(record(*a)) or made[-1]
+    )
+    pd.testing.assert_frame_equal(curves(record_after=0), curves(record_after=2), check_exact=True)
+    assert (len(made) > 0 and None not in made) == is_replayed
 
 
 @pytest.mark.backend("tensorflow", "torch")

@@ -16,7 +16,7 @@ from keras_optim.problems import digits_classifier, text_transformer
 from keras_optim.studies.plan import arms, fingerprint, pruning
 from keras_optim.studies.records.runs import Records
 from keras_optim.studies.run import engine
-from keras_optim.studies.run.fit import Fit
+from keras_optim.studies.run.fit import TrialRun
 from tests.tracked.support import QUIET, linear_problem, stored_runs
 
 pytestmark = pytest.mark.once
@@ -62,10 +62,10 @@ def test_one_optimizer_is_tuned_over_ranges_and_resumes_to_the_same_runs(store, 
 
     write, count = Records.write, itertools.count()
 
-    def interrupted(self, piece):
+    def interrupted(self, report):
         if next(count) == 15:
             raise KeyboardInterrupt
-        write(self, piece)
+        write(self, report)
 
     with monkeypatch.context() as patch:
         patch.setattr(Records, "write", interrupted)
@@ -198,11 +198,11 @@ def test_a_time_limit_gives_an_answer_and_more_time_finishes_it(store, monkeypat
             **options,
         )
 
-    ended, train = [], Fit.run
+    ended, train = [], TrialRun.run
     # On this clock, each run takes a minute.
     clock = types.SimpleNamespace(monotonic=lambda: 60.0 * len(ended))
     with monkeypatch.context() as patch:
-        patch.setattr(Fit, "run", lambda fit: (ended.append(1), train(fit))[1])
+        patch.setattr(TrialRun, "run", lambda fit: (ended.append(1), train(fit))[1])
         patch.setattr(engine, "time", clock)
         patch.setattr("keras_optim.studies.api.time", clock)
         short = run(minutes=9 if rates else 16)

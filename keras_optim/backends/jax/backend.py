@@ -17,7 +17,7 @@ from keras_optim.lowering.lowered import Lowered, Stage
 
 
 def _pure(action: Callable[[], None], variables: list[Variable]) -> Callable[[Any], list[Tensor]]:
-    """From the variables' values before the action to those after it."""
+    """The action as a pure function, from the variables' old values to their new ones."""
 
     def function(values: list[Tensor]) -> list[Tensor]:
         with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:

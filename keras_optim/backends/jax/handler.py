@@ -19,7 +19,7 @@ from keras_optim.kernels.cpu.native import (
 
 TARGET = "keras_optim_step"
 
-# In words of XLA_FFI_CallFrame.
+# Offsets into XLA_FFI_CallFrame, counted in 8-byte words.
 _EXTENSION, _API, _OPERAND_COUNT, _OPERANDS, _RESULT_COUNT, _RESULTS, _ATTRIBUTES = (
     1, 2, 7, 9, 12, 14, 20
 )  # fmt: skip

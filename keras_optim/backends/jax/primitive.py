@@ -27,7 +27,7 @@ _step.multiple_results = True
 def call_for(
     lowered: Lowered, stage: Stage, evaluate: Callable[..., TensorLists]
 ) -> Callable[[Tensor, dict[str, Any]], dict[str, Any]]:
-    """From the settings and the stage's inputs to its outputs. `evaluate` is the portable way."""
+    """A function that runs the stage as a kernel. `evaluate` computes it in plain operations."""
     return jax.jit(KernelCall(lowered, stage, evaluate))
 
 
@@ -62,7 +62,10 @@ class KernelCall:
         }
 
     def output_types(self, settings: Any, *buffers: Any) -> list[Any]:
-        """Made from those of the inputs, since a type also says how `shard_map` has split it."""
+        """The outputs' types.
+
+        They derive from the inputs', which record how `shard_map` split them.
+        """
         types = [each.update(weak_type=False) for each in buffers[: self._in_place]]
         for each in self._outputs[len(self._stage.writes) :]:
             shape = (self._count, *self._stage.graph.outputs[each.name].shape)

@@ -22,7 +22,7 @@ def _may_mutate() -> bool:
 
 
 def _view_of(variable: Variable) -> np.ndarray:
-    """Of a variable on the host. It is kept, since making one is a call to PyTorch."""
+    """A NumPy view of a CPU variable. It is cached, because making one is slow."""
     address, view = vars(variable).get("_keras_optim_view", (None, None))
     if address != variable._value.data_ptr():
         address, view = variable._value.data_ptr(), variable._value.detach().numpy()
@@ -189,7 +189,7 @@ class Torch(Backend):
         if not torch.compiler.is_compiling():
             self.choose(condition, if_true, if_false)
             return
-        # A branch would split the graph. The compiler removes these copies.
+        # An `if` would break the graph, so run both actions and select. The copies compile away.
         before = [(variable, self.read(variable).clone()) for variable in variables]
         if_false()
         otherwise = [self.read(variable).clone() for variable, _ in before]

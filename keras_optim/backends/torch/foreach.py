@@ -97,7 +97,7 @@ def _as_numbers(prepared: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _simplified(graph: Graph, known: Mapping[str, bool]) -> Graph:
-    """Without what settings make idle. `known` says of some whether they are true or zero."""
+    """The graph without the work that is unused. `known` marks settings that are true or zero."""
 
     def truth(node: Node) -> bool | None:
         source = node.operands[0] if node.op == "lift" else node
@@ -269,7 +269,7 @@ def _lifted(arrays: TorchArrays, value: Any, dtype: str) -> Any:
 
 
 def _sums(arrays: TorchArrays, call: Call, tensors: Tensors) -> Tensor:
-    if tensors[0].is_cpu:  # There, a norm loses digits over a long tensor.
+    if tensors[0].is_cpu:  # On a CPU, PyTorch's norm loses digits over a long tensor.
         return torch.stack([_apply(arrays, call, [each]) for each in tensors])
     if call.instruction.op == "squares":
         return torch.stack(torch._foreach_norm(tensors, 2)).square()

@@ -17,7 +17,7 @@ PORTABLE = "PyTorch's operations"
 
 
 class BoundJob:
-    """A job, with its variables' memory as it is now."""
+    """A job together with the current addresses of its variables."""
 
     def __init__(self, job: Job) -> None:
         lowered, first = job.lowered, job.weights[0]._value
@@ -25,7 +25,7 @@ class BoundJob:
         self.tensors = {name: [v._value for v in each] for name, each in job.variables.items()}
         variables = list(itertools.chain(*job.variables.values()))
         tensors = [variable._value for variable in variables]
-        #: Whether calls that serve all its weights at once, and work in place, are right for it.
+        #: Whether it is safe to update all its weights in place with one call.
         self.is_batchable = (
             lowered.is_fused
             and all(memory.is_ordinary(x) and x.device == self.device for x in (first, *tensors))
@@ -62,7 +62,7 @@ def _fits(variable: Any, tensor: Tensor) -> bool:
 
 
 class Launcher:
-    """For the jobs of one step."""
+    """Checks the memory of one step's jobs, and prepares their kernel launches."""
 
     def __init__(self, jobs: JobList) -> None:
         self._jobs = list(jobs)
@@ -108,7 +108,7 @@ class StepGradients(list[Any]):
 
     bound: dict[Job, BoundJob]
     addresses: np.ndarray
-    #: The positions of those that are missing, sparse or not plain memory.
+    #: The positions of the gradients that are missing, sparse or not plain memory.
     unusable: set[int]
     #: By GPU, the step's settings and the gradients' addresses.
     uploaded: dict[torch.device, Tensor]

@@ -21,7 +21,7 @@ def _dispatch_keys(device: torch.device) -> int:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether its values are those in its memory.
+    """Whether the tensor's values are plainly in its memory: no subclass, lazy sign or the like.
 
     That rules out subclasses, as of sharded tensors, and whatever PyTorch marks with a further
     dispatch key: sparse, lazily negated, functorch-wrapped and memoryless zero tensors.
@@ -32,7 +32,7 @@ def is_ordinary(tensor: Any) -> bool:
 
 
 def is_packed(tensor: Tensor) -> bool:
-    """For an ordinary tensor. FSDP frees a tensor's memory and keeps its shape."""
+    """Whether an ordinary tensor is contiguous and has memory, which FSDP frees at times."""
     return bool(tensor.is_contiguous() and (address_of(tensor) or not tensor.numel()))
 
 
@@ -93,6 +93,6 @@ class GradientGuard:
         return begun > self._ends.searchsorted(starts, "right")
 
     def separated(self, gradients: list[Tensor]) -> list[Tensor]:
-        """With a copy of each that is a view of a weight."""
+        """The gradients, where each that shares memory with a weight is replaced by a copy."""
         shared = self._overlapping(np.array(list(map(address_of, gradients))))
         return [x.clone() if copies else x for x, copies in zip(gradients, shared, strict=True)]

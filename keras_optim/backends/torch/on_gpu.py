@@ -29,7 +29,7 @@ def serves(device: torch.device) -> bool:
 
 
 def why_not(lowered: Lowered, device: torch.device) -> str | None:
-    """None once the kernels are compiled and checked."""
+    """Why this job can't use kernels, or None after compiling and checking them."""
     kernels = (_kernel_of(stage, device) for stage in lowered.stages if stage.is_elementwise)
     return next((each for each in kernels if isinstance(each, str)), None)
 
@@ -78,7 +78,7 @@ def _launch_on_arrays(
     buffers: list[np.ndarray],
     settings: dict[str, np.ndarray],
 ) -> np.ndarray:
-    """A `check.Launch`."""
+    """Run the kernel on NumPy arrays, for the check before its first use."""
 
     def uploaded(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.reshape(-1).view(np.uint8)).to(device, copy=True)
@@ -102,7 +102,7 @@ def _launch_on_arrays(
 
 
 class GpuLaunch(KernelLaunch):
-    #: Of its gradients' addresses and of its settings, in bytes from the start of the upload.
+    #: Where its gradients' addresses and its settings lie, in bytes from the upload's start.
     offsets: tuple[int, int]
 
     def __init__(self, job: Job, stage: Stage, tensors: TensorLists, device: torch.device) -> None:

@@ -83,10 +83,12 @@ def emit(plan: KernelPlan) -> str:
     After `_ARGUMENTS` each takes, for every operand that is stacked or shared, its address, its
     stride, and its `inner` and `count`.
     """
-    return _HEADER + "".join(_Source(plan, each).text(n) for n, each in enumerate(plan.passes))
+    return _HEADER + "".join(
+        _KernelWriter(plan, each).text(n) for n, each in enumerate(plan.passes)
+    )
 
 
-class _Source:
+class _KernelWriter:
     def __init__(self, plan: KernelPlan, own: Pass) -> None:
         self._plan = plan
         self._tile = tile_size(plan)

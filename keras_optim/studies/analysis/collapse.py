@@ -7,11 +7,11 @@ from keras_optim.studies.analysis.arms import ArmRuns
 from keras_optim.studies.plan.design import Trial
 from keras_optim.studies.records.runs import Record
 
-#: Shares of the best arm's gain: up to one a run is at chance, and from the other it trained.
+#: A run is at chance below the first share of the best arm's gain, and trained above the second.
 _CHANCE, _TRAINED = 0.03, 0.25
 
 
-class Fates(NamedTuple):
+class RunOutcomes(NamedTuple):
     trained: set[Trial]
     collapsed: set[Trial]
 
@@ -26,14 +26,17 @@ def _gain_over_chance(record: Record) -> float:
     return 0.0 if gain < noise else gain
 
 
-def fates(arms: list[ArmRuns], leader: ArmRuns | None) -> Fates:
-    """Where the targets tell too little about chance, the untrained model stands for it."""
+def outcomes(arms: list[ArmRuns], leader: ArmRuns | None) -> RunOutcomes:
+    """Which runs trained and which collapsed.
+
+    Without useful targets, chance is the untrained loss.
+    """
     if leader is None:
-        return Fates(set(), set())
+        return RunOutcomes(set(), set())
     is_telling = leader.mean("gain_over_chance") > 0.1 * abs(leader.mean("val_loss"))
     gain = _gain_over_chance if is_telling else _improvement
     if not (most := sum(map(gain, leader.scored.values())) / len(leader.scored)) > 0:
-        return Fates(set(), set())
+        return RunOutcomes(set(), set())
     runs = {trial: record for arm in arms for trial, record in arm.records.items()}
     trained = {
         t for t, record in runs.items() if gain(record) >= _TRAINED * most and record.has_learned
@@ -52,4 +55,4 @@ def fates(arms: list[ArmRuns], leader: ArmRuns | None) -> Fates:
         return peak(trial) < smallest if rate is None else trial.learning_rate < rate
 
     at_chance = (trial for trial, record in runs.items() if gain(record) <= _CHANCE * most)
-    return Fates(trained, {trial for trial in at_chance if not is_merely_slow(trial)})
+    return RunOutcomes(trained, {trial for trial in at_chance if not is_merely_slow(trial)})

@@ -14,7 +14,7 @@ from keras_optim.studies.plan.design import LOOKS, Design
 MARGIN = 0.01
 #: A difference below this share of the figure is float32 rounding.
 ROUNDING = 1e-5
-#: What is left of a shortfall when the search has five seeds or more, and so more rates.
+#: With five seeds the search tries more rates, which leaves this share of a shortfall.
 _FINER_SEARCH = 0.25
 
 
@@ -23,7 +23,7 @@ class Comparison(NamedTuple):
     difference: statistics.Interval = statistics.UNKNOWN
     outcome: str = ""
     margin: float = math.nan
-    #: Of an inconclusive one. NaN if no number of seeds would settle it, but closer rates might.
+    #: The seeds that would settle it, if it is inconclusive. NaN if only closer rates would.
     seeds_needed: float = math.nan
     #: Whether a best rate on the edge of those tried keeps it inconclusive.
     is_open_ended: bool = False
@@ -39,7 +39,7 @@ def compare(
     seeds = min(len(arm.scored), len(other.scored))
     count = count or len(design.arms) - len({entry.group for entry in design.arms.values()})
     rows = arm.mean("rows_in_test" if metric.startswith("test_") else "rows_in_validation")
-    gap = statistics.Gap(
+    gap = statistics.PairedDifference(
         sign * (arm.values(metric)[:seeds] - other.values(metric)[:seeds]),
         statistics.error_rate_at(seeds, design.adds_seeds) / max(count, 1),
         (arm.choice.shortfall, other.choice.shortfall),

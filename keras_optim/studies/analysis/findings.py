@@ -18,7 +18,7 @@ from keras_optim.studies.analysis import (
 )
 from keras_optim.studies.analysis.arms import ArmRuns
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan.design import RATE, Point, Trial, rate_text
+from keras_optim.studies.plan.design import RATE, Candidate, Trial, rate_text
 from keras_optim.studies.records.runs import Record, Records
 
 
@@ -46,7 +46,7 @@ class Findings:
             ranked, key=lambda arm: self.judging.sign * arm.mean(self.judging.monitor)
         )
         leader = next(iter(self._ranked), None)
-        self._trained, self.collapsed = collapse.fates(list(self.arms.values()), leader)
+        self._trained, self.collapsed = collapse.outcomes(list(self.arms.values()), leader)
 
     # The runs
 
@@ -98,11 +98,13 @@ class Findings:
         runs = self.arms[arm]
         if rate is None:
             return self._frame(list(runs.scored), metric)
-        point = Point(runs.setting, rate)
-        return self._frame([runs.trial(point, seed) for seed in range(self.design.seeds)], metric)
+        candidate = Candidate(runs.setting, rate)
+        return self._frame(
+            [runs.trial(candidate, seed) for seed in range(self.design.seeds)], metric
+        )
 
     def first_steps(self, arm: str, metric: str) -> pd.Series:
-        """At one rate for all the arms of its group."""
+        """A metric over the first steps, in a run at a rate that all arms of the group share."""
         trial = self.design.step_size_trial(arm)
         return self.history(trial, metric) if trial in self._stored else pd.Series(dtype=float)
 

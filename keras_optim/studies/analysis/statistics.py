@@ -25,7 +25,7 @@ UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 
 def _half_width(spread: float, seeds: np.ndarray | int, error_rate: float) -> np.ndarray:
-    """Of Student's interval."""
+    """Half the width of Student's confidence interval."""
     return special.stdtrit(seeds - 1, 1 - error_rate / 2) * spread / np.sqrt(seeds)
 
 
@@ -41,14 +41,14 @@ def error_rate_at(seeds: int, adds_seeds: bool) -> float:
     return (LAST_LOOK if seeds >= LOOKS[-1] else EARLY_LOOK) if adds_seeds else ERROR_RATE
 
 
-class Gap(NamedTuple):
+class PairedDifference(NamedTuple):
     """One arm's scores minus its reference's, paired by seed. Lower is better."""
 
     differences: np.ndarray
     error_rate: float = ERROR_RATE
     #: How much the arm, and how much its reference, might gain from a finer search.
     shortfalls: tuple[float, float] = (0.0, 0.0)
-    #: By how much more the arm's scores were flattered by its choice than its reference's, in all.
+    #: The arm's `Choice.optimism` minus that of its reference.
     optimism: float = 0.0
     #: The steps in which the metric moves, as accuracy does by one example.
     grain: float = 0.0
@@ -78,7 +78,7 @@ class Gap(NamedTuple):
         return "equal" if -margin <= low and high <= margin else "inconclusive"
 
     def seeds_needed(self, margin: float, finer: float = 1.0) -> float:
-        """The fewest that would settle it if mean and spread held, and shortfalls shrank so."""
+        """The fewest seeds that would settle it, with the shortfalls multiplied by `finer`."""
         mean = float(np.mean(self.differences))
         seeds = np.arange(len(self.differences) + 1, max(MOST_SEEDS, len(self.differences)) + 2)
         below, above = self._widths(seeds, finer)

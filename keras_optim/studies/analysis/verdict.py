@@ -28,7 +28,7 @@ def _are(names: pd.Index) -> str:
 
 
 def _obstacle(row: pd.Series, edges: Mapping[str, int]) -> str:
-    """What more seeds would not mend."""
+    """Why a comparison is inconclusive, if more seeds would not settle it."""
     if row.outcome != "inconclusive":
         return ""
     if row.name in edges or row.reference in edges:

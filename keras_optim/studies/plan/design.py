@@ -23,7 +23,7 @@ MEANINGS = {
 }
 
 
-class Point(NamedTuple):
+class Candidate(NamedTuple):
     """One of an arm's settings, by its number, at one learning rate."""
 
     setting: int
@@ -43,8 +43,8 @@ class Trial(NamedTuple):
     is_stopped: bool = False
 
     @property
-    def point(self) -> Point:
-        return Point(self.setting, self.learning_rate)
+    def candidate(self) -> Candidate:
+        return Candidate(self.setting, self.learning_rate)
 
 
 def rate_text(rate: float) -> str:
@@ -81,13 +81,13 @@ class Setting:
 
 
 @dataclasses.dataclass
-class Entry:
+class ArmDesign:
     """An arm, and how far its search has come."""
 
     settings: list[Setting]
     #: Arms of one group are compared with its first.
     group: str = ""
-    #: In plain words, for a name that does not explain itself.
+    #: A plain description of the arm, if its name does not explain it.
     meaning: str = ""
     #: What its optimizer is rebuilt from.
     recipe: dict[str, Any] | None = None
@@ -95,10 +95,10 @@ class Entry:
     own_rates: list[float] = dataclasses.field(default_factory=list)
     #: The rate at which the search began.
     start: float | None = None
-    #: How many seeds each point was given.
-    tried: dict[Point, int] = dataclasses.field(default_factory=dict)
-    #: The points whose only run was stopped early.
-    stopped: set[Point] = dataclasses.field(default_factory=set)
+    #: How many seeds each candidate was given.
+    tried: dict[Candidate, int] = dataclasses.field(default_factory=dict)
+    #: The candidates whose only run was stopped early.
+    stopped: set[Candidate] = dataclasses.field(default_factory=set)
     #: The number of its colour, which is the same in every study that shares its runs.
     colour: int | None = None
 
@@ -116,7 +116,7 @@ class Judging:
 
     @property
     def sign(self) -> int:
-        """Times this, lower is better."""
+        """Multiply the monitor by this to get a score, for which lower is better."""
         return -1 if self.mode == "max" else 1
 
     @property
@@ -140,8 +140,8 @@ class Design:
     backend: str
     epochs: int
     steps: int
-    arms: dict[str, Entry]
-    #: Those that the user listed. With none, the search finds its own.
+    arms: dict[str, ArmDesign]
+    #: The rates that the user listed. If there are none, a search finds them.
     learning_rates: list[float]
     #: The most seeds that an arm trains.
     seeds: int
@@ -172,13 +172,19 @@ class Design:
         return next(name for name, each in self.arms.items() if each.group == self.arms[arm].group)
 
     def listed_rates(self, arm: str) -> list[float]:
-        """Empty if the search finds them."""
+        """The rates that this arm must train, or none if a search finds them."""
         return self.arms[arm].own_rates or self.learning_rates
 
     def trials(self, arm: str) -> list[Trial]:
         return [
-            Trial(arm, point.rate, seed, point.setting, is_stopped=point in self.arms[arm].stopped)
-            for point, seeds in sorted(self.arms[arm].tried.items())
+            Trial(
+                arm,
+                candidate.rate,
+                seed,
+                candidate.setting,
+                is_stopped=candidate in self.arms[arm].stopped,
+            )
+            for candidate, seeds in sorted(self.arms[arm].tried.items())
             for seed in range(seeds)
         ]
 
@@ -186,8 +192,8 @@ class Design:
         """A run at one low rate for the whole group, where arms see nearly the same gradients."""
         start, listed = self.arms[self.reference(arm)].start, self.listed_rates(self.reference(arm))
         rate = listed[0] if listed else float(f"{(start or 1) / 100:.6g}")
-        entry, point = self.arms[arm], Point(0, rate)
-        return Trial(arm, rate, 0, 0, point not in entry.tried, point in entry.stopped)
+        entry, candidate = self.arms[arm], Candidate(0, rate)
+        return Trial(arm, rate, 0, 0, candidate not in entry.tried, candidate in entry.stopped)
 
     def name_of(self, trial: Trial) -> str:
         label = self.arms[trial.arm].settings[trial.setting].label
@@ -197,17 +203,19 @@ class Design:
     def as_data(self) -> dict[str, Any]:
         data = dataclasses.asdict(self)
         for arm in data["arms"].values():
-            arm["tried"] = [[*point, seeds] for point, seeds in sorted(arm["tried"].items())]
+            arm["tried"] = [
+                [*candidate, seeds] for candidate, seeds in sorted(arm["tried"].items())
+            ]
             arm["stopped"] = sorted(arm["stopped"])
         return data | {"probe": [loss if math.isfinite(loss) else None for loss in self.probe]}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Design":
-        def entry(arm: dict[str, Any]) -> Entry:
+        def entry(arm: dict[str, Any]) -> ArmDesign:
             settings = [Setting(**each) for each in arm["settings"]]
-            tried = {Point(setting, rate): seeds for setting, rate, seeds in arm["tried"]}
-            stopped = {Point(*each) for each in arm.get("stopped", ())}
-            return Entry(**{**arm, "settings": settings, "tried": tried, "stopped": stopped})
+            tried = {Candidate(setting, rate): seeds for setting, rate, seeds in arm["tried"]}
+            stopped = {Candidate(*each) for each in arm.get("stopped", ())}
+            return ArmDesign(**{**arm, "settings": settings, "tried": tried, "stopped": stopped})
 
         parts = {
             "arms": {name: entry(arm) for name, arm in data["arms"].items()},

@@ -43,7 +43,7 @@ def of(*parts: Any, reads_files: bool = False) -> str:
 
 
 def of_problem(problem: Problem) -> str:
-    """All but the model, which only a process that trains has to build."""
+    """A hash of the problem without its model, which only the training process builds."""
     given = [
         (each.given, each.is_function and each.open(0), each.steps, each.batch_size)
         for each in problem.sources.values()
@@ -61,7 +61,7 @@ def of_model(model: keras.Model, compile_arguments: dict[str, Any]) -> str:
 
 
 def of_first_batches(source: sources.Source) -> str | None:
-    """None unless they are the same whenever the source is opened."""
+    """A hash of the first batches, or None if they differ each time the source is read."""
     first, again = (of(source.sample(2)) for _ in range(2))
     return first if first == again else None
 
@@ -81,7 +81,7 @@ def _installed_in(folder: str) -> set[str]:
 
 
 def _is_installed(module_name: str | None) -> bool:
-    """Libraries are known by name; the user's own code is read."""
+    """Whether this is a library. Its code is identified by name and version, and not hashed."""
     path = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
     return module_name in sys.builtin_module_names or _is_library_file(path)
 
@@ -165,7 +165,7 @@ class _Describer:
         return self._describe_instance(value)
 
     def _describe_tensor(self, tensor: Any) -> Any:
-        """Of any framework, whichever is Keras' backend."""
+        """Describe a tensor by its values, whichever framework it comes from."""
         with contextlib.suppress(Exception):  # A symbolic tensor or a handle has no value.
             convert = keras.ops.convert_to_numpy if keras.ops.is_tensor(tensor) else np.asarray
             return self._describe_object(np.asarray(convert(tensor)))
@@ -265,7 +265,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _is_setting(value: Any) -> bool:
-    """What is worth reading among a library's private attributes, where caches live too."""
+    """Whether a library's private attribute is a setting, rather than a cache."""
     items = keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
     return all(
         isinstance(item, int | float | keras.Layer | keras.Regularizer)

@@ -13,7 +13,7 @@ from keras_optim import checks
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan import arms, recipes, settings
 from keras_optim.studies.plan.arms import Arm
-from keras_optim.studies.plan.design import DEFAULTS, LOOKS, MEANINGS, Design, Entry, Judging
+from keras_optim.studies.plan.design import DEFAULTS, LOOKS, MEANINGS, ArmDesign, Design, Judging
 from keras_optim.studies.plan.plan import MOST_RUNS, Plan, check_run
 from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.plan.settings import as_list
@@ -104,7 +104,7 @@ def planned(
     for arm in contenders:
         own_rates = _rates(spaces[arm.name].pop("learning_rate", None))
         check_run(len(own_rates), steps)
-        entries[arm.name] = Entry([], arm.group, arm.meaning, recipes.stored(arm), own_rates)
+        entries[arm.name] = ArmDesign([], arm.group, arm.meaning, recipes.stored(arm), own_rates)
 
     subject = contenders[0].algorithm if has_one_arm else "Optimizers"
     subject = f"Bias correction in {contenders[0].algorithm}" if kind == "ablate" else subject

@@ -22,24 +22,26 @@ _SHAPE = ("schedule", "warmup", "corrects_rate", "loss_scaling")
 _SET_BY_CALLS = ("name", "learning_rate", "weight_decay_exclusions", "groups", "wraps")
 
 
-class _Call(NamedTuple):
+class _Expression(NamedTuple):
     function: str
     arguments: tuple[Any, ...]
 
 
 class _Text(str):
-    """Code that stands for itself."""
+    """A string that is Python code already, and needs no quotes."""
 
 
 def _scheduled(arm: Arm, rate: Any) -> Any:
     """`rate` itself, or the calls of the study's schedules on it."""
     if arm.schedule in arms.SCHEDULES:
         function, *arguments = arms.SCHEDULES[arm.schedule](arm.updates)
-        rate = _Call(function, (rate, *arguments))
+        rate = _Expression(function, (rate, *arguments))
     if arm.warmup > 1:
-        rate = _Call(f"{_OURS}.linear_warmup", (rate, arm.warmup))
+        rate = _Expression(f"{_OURS}.linear_warmup", (rate, arm.warmup))
     if arm.corrects_rate:
-        rate = _Call(f"{_OURS}.bias_correction", (rate, arm.config["beta_1"], arm.config["beta_2"]))
+        rate = _Expression(
+            f"{_OURS}.bias_correction", (rate, arm.config["beta_1"], arm.config["beta_2"])
+        )
     return rate
 
 
@@ -57,13 +59,13 @@ def _rate(arm: Arm, rate: Any) -> Any:
     rate = _scheduled(arm, rate)
     batches = arm.config.get("gradient_accumulation_steps")
     is_ours = issubclass(arm.optimizer_class, keras_optim.Optimizer)
-    if batches and isinstance(rate, _Call) and not is_ours:  # Keras' schedules count batches.
-        rate = _Call(f"{_OURS}.Recount", (rate, batches))
-    return _Call(f"{_OURS}.scaled", (arm.own_schedule, rate)) if arm.own_schedule else rate
+    if batches and isinstance(rate, _Expression) and not is_ours:  # Keras' schedules count batches.
+        rate = _Expression(f"{_OURS}.Recount", (rate, batches))
+    return _Expression(f"{_OURS}.scaled", (arm.own_schedule, rate)) if arm.own_schedule else rate
 
 
 def _evaluated(value: Any) -> Any:
-    if not isinstance(value, _Call):
+    if not isinstance(value, _Expression):
         return value
     package, *names = value.function.split(".")
     root: Any = keras if package == "keras" else keras_optim
@@ -95,7 +97,7 @@ def text(value: Any) -> str:
     """A value as Python code."""
     if isinstance(value, _Text):
         return value
-    if isinstance(value, _Call):
+    if isinstance(value, _Expression):
         return f"{value.function}({', '.join(map(text, value.arguments))})"
     if isinstance(value, dict) and {"class_name", "config"} <= value.keys():
         with contextlib.suppress(TypeError, ValueError):

@@ -7,7 +7,7 @@ from typing import Any
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 
-from keras_optim.studies.plan.design import Point
+from keras_optim.studies.plan.design import Candidate
 from keras_optim.studies.plan.ranges import Range
 
 #: Settings are drawn this many at a time, so results don't depend on the number of workers.
@@ -39,10 +39,10 @@ class Sampler:
                 name: (each.index(first[name]) + turn) % len(each) for name, each in lists.items()
             }
             self._study.enqueue_trial(picks)
-        self._asked: list[tuple[optuna.Trial, Point]] = []
+        self._asked: list[tuple[optuna.Trial, Candidate]] = []
         self._settings, self._draws = {0}, 0
 
-    def ask(self, near: float | None) -> list[Point]:
+    def ask(self, near: float | None) -> list[Candidate]:
         """The next settings, or none when the budget is spent. Each has a rate around `near`."""
         rates = (
             {"learning_rate": FloatDistribution(-_RATE_REACH, _RATE_REACH, step=0.125)}
@@ -62,11 +62,11 @@ class Sampler:
             )
             self._settings.add(setting)
             rate = float(f"{near * 10 ** drawn['learning_rate']:.2g}") if near else 0.0
-            self._asked.append((trial, Point(setting, rate)))
+            self._asked.append((trial, Candidate(setting, rate)))
             if len(self._asked) == _BATCH:
                 break
-        return [point for _, point in self._asked]
+        return [candidate for _, candidate in self._asked]
 
-    def tell(self, score: Callable[[Point], float]) -> None:
-        for trial, point in self._asked:
-            self._study.tell(trial, value if math.isfinite(value := score(point)) else math.inf)
+    def tell(self, score: Callable[[Candidate], float]) -> None:
+        for trial, candidate in self._asked:
+            self._study.tell(trial, value if math.isfinite(value := score(candidate)) else math.inf)

@@ -1,7 +1,7 @@
 """Which rates and settings an arm tries, given how its earlier runs ended.
 
-A search is a generator. It yields the points that it needs, each with a number of seeds, and finds
-their scores in its `Progress` when it is resumed. It depends on no other arm.
+A search is a generator. It yields the candidates that it needs, each with a number of seeds, and
+finds their scores in its `SearchState` when it is resumed. It depends on no other arm.
 """
 
 import dataclasses
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from keras_optim.studies.plan import tuning
-from keras_optim.studies.plan.design import Point
+from keras_optim.studies.plan.design import Candidate
 
-Search = Iterator[dict[Point, int]]
+Search = Iterator[dict[Candidate, int]]
 
 #: How many steps the search takes from its start, each way, before it gives up at an edge.
 REACH = 8
-#: How many it takes, the lower first, while every run ends at chance.
+#: How many steps it takes each way, downwards first, while every run ends at chance.
 _BLIND_REACH = 3
 _FINALISTS = 2
 #: The most rates that are added each time that an arm gets more seeds.
@@ -32,18 +32,18 @@ _CLOSEST = 0.15
 
 
 @dataclasses.dataclass
-class Progress:
-    scores: dict[Point, np.ndarray] = dataclasses.field(default_factory=dict)
-    #: The points at which the model did better than chance.
-    learned: set[Point] = dataclasses.field(default_factory=set)
-    #: The points whose run was stopped early. They are scored as they were then.
-    stopped: set[Point] = dataclasses.field(default_factory=set)
-    #: Whether the time that is left is needed to train the best point with more seeds.
+class SearchState:
+    scores: dict[Candidate, np.ndarray] = dataclasses.field(default_factory=dict)
+    #: The candidates at which the model did better than chance.
+    learned: set[Candidate] = dataclasses.field(default_factory=set)
+    #: The candidates whose run was stopped early. They are scored as they were then.
+    stopped: set[Candidate] = dataclasses.field(default_factory=set)
+    #: Whether the time that is left is needed to train the best candidate with more seeds.
     is_hurried: bool = False
 
-    def score(self, point: Point, seeds: int | None = None) -> float:
-        """The mean of the first seeds, or infinite if any run at this point was lost."""
-        scores = self.scores[point]
+    def score(self, candidate: Candidate, seeds: int | None = None) -> float:
+        """The mean of the first seeds, or infinite if any run at this candidate was lost."""
+        scores = self.scores[candidate]
         return float(scores[:seeds].mean()) if np.isfinite(scores).all() else math.inf
 
 
@@ -55,7 +55,7 @@ def together(searches: Iterable[Iterator[dict]]) -> Iterator[dict]:
 
 
 def listed(
-    progress: Progress,
+    state: SearchState,
     settings: int,
     seeds: int,
     rates: list[float],
@@ -65,24 +65,24 @@ def listed(
 ) -> Search:
     """Every seed at every rate, and at up to `extend` more past an end that holds the best.
 
-    `seed_by_seed` trains the best points first, so that the search is of use if it is cut short.
+    `seed_by_seed` trains the best candidates first, in case the search is cut short.
     """
-    points = [Point(setting, rate) for setting in range(settings) for rate in rates]
+    candidates = [Candidate(setting, rate) for setting in range(settings) for rate in rates]
     for count in range(1, seeds) if seed_by_seed else ():
-        yield dict.fromkeys(points, count)
-        points.sort(key=progress.score)
-    yield dict.fromkeys(points, seeds)
+        yield dict.fromkeys(candidates, count)
+        candidates.sort(key=state.score)
+    yield dict.fromkeys(candidates, seeds)
     while sampler and (drawn := sampler.ask(None)):
-        yield {Point(each.setting, rate): seeds for each in drawn for rate in rates}
-        sampler.tell(lambda each: min(progress.score(each._replace(rate=r)) for r in rates))
+        yield {Candidate(each.setting, rate): seeds for each in drawn for rate in rates}
+        sampler.tell(lambda each: min(state.score(each._replace(rate=r)) for r in rates))
     while extend:
-        choice = tuning.choose(progress.scores)
-        point = choice.best if choice else min(progress.scores)
-        grid = sorted(each.rate for each in progress.scores if each.setting == point.setting)
-        if point.rate == grid[0] and grid.index(rates[0]) < extend:
-            yield {point._replace(rate=_beyond(grid[:3])): seeds}
-        elif point.rate == grid[-1] and grid[::-1].index(rates[-1]) < extend:
-            yield {point._replace(rate=_beyond(grid[::-1][:3])): seeds}
+        choice = tuning.choose(state.scores)
+        candidate = choice.best if choice else min(state.scores)
+        grid = sorted(each.rate for each in state.scores if each.setting == candidate.setting)
+        if candidate.rate == grid[0] and grid.index(rates[0]) < extend:
+            yield {candidate._replace(rate=_beyond(grid[:3])): seeds}
+        elif candidate.rate == grid[-1] and grid[::-1].index(rates[-1]) < extend:
+            yield {candidate._replace(rate=_beyond(grid[::-1][:3])): seeds}
         else:
             return
 
@@ -93,87 +93,89 @@ def _beyond(nearest: list[float]) -> float:
 
 
 def _effort(seeds: int) -> tuple[int, int]:
-    """How many seeds scout, and at how many rates."""
+    """How many seeds the search for a rate uses, and how many rates it tries."""
     return math.ceil(seeds / 6), min(max(seeds + 3, 6), 8)
 
 
 def expected_runs(settings: int, seeds: int, is_sampled: bool) -> int:
-    scouts, rates = _effort(seeds)
-    return scouts * (rates + (1 if is_sampled else 3) * (settings - 1)) + _FINALISTS * (
-        seeds - scouts
+    search_seeds, rates = _effort(seeds)
+    return search_seeds * (rates + (1 if is_sampled else 3) * (settings - 1)) + _FINALISTS * (
+        seeds - search_seeds
     )
 
 
 def adaptive(
-    progress: Progress, settings: int, seeds: int, start: float, sampler: Any = None
+    state: SearchState, settings: int, seeds: int, start: float, sampler: Any = None
 ) -> Search:
     """A few seeds bracket the best rate and close in on it. Then all seeds run the finalists."""
-    scouts, rates = _effort(seeds)
-    scouting = _Scouting(progress, scouts)
-    for request in scouting.explore(settings, start, rates, sampler):
+    search_seeds, rates = _effort(seeds)
+    rate_search = _RateSearch(state, search_seeds)
+    for request in rate_search.explore(settings, start, rates, sampler):
         yield request
-        if progress.is_hurried:
+        if state.is_hurried:
             break
-    best, *others = scouting.ranked()
-    finalists = [best, *(point for point in others if point not in progress.stopped)]
-    # Each rate that a cliff took beyond the usual number is paid for by the second finalist.
-    is_spent = progress.is_hurried or len(scouting.ranked(best.setting)) > rates + 1
+    best, *others = rate_search.ranked()
+    finalists = [best, *(candidate for candidate in others if candidate not in state.stopped)]
+    # If a cliff needed extra rates, only one finalist trains, so the cost stays the same.
+    is_spent = state.is_hurried or len(rate_search.ranked(best.setting)) > rates + 1
     finalists = finalists[: 1 if is_spent else _FINALISTS]
-    yield {point: seeds for point in finalists if math.isfinite(scouting.score(point))}
-    yield from confirm(progress, seeds)
-    # The finalist that wins may be the last of its rates, where the scouts had preferred another.
-    while (choice := tuning.choose(progress.scores)) and choice.edge:
+    yield {
+        candidate: seeds for candidate in finalists if math.isfinite(rate_search.score(candidate))
+    }
+    yield from confirm(state, seeds)
+    # The finalist that wins may be the last of its rates, although the search preferred another.
+    while (choice := tuning.choose(state.scores)) and choice.edge:
         beyond = choice.best._replace(rate=_tidy(choice.best.rate * _HALF_DECADE**choice.edge))
-        if abs(math.log10(beyond.rate / start)) > REACH or progress.is_hurried:
+        if abs(math.log10(beyond.rate / start)) > REACH or state.is_hurried:
             return
-        yield {beyond: scouts}
-        if scouting.score(beyond) < scouting.score(choice.best):
+        yield {beyond: search_seeds}
+        if rate_search.score(beyond) < rate_search.score(choice.best):
             yield {beyond: seeds}
 
 
-def confirm(progress: Progress, seeds: int) -> Search:
-    """Train the chosen point with `seeds`. If it loses a run, the next best takes its place."""
-    while (choice := tuning.choose(progress.scores)) and len(choice.scores) < seeds:
+def confirm(state: SearchState, seeds: int) -> Search:
+    """Train the chosen candidate with `seeds`. If it loses a run, the next best takes its place."""
+    while (choice := tuning.choose(state.scores)) and len(choice.scores) < seeds:
         yield {choice.best: seeds}
 
 
-def deepen(progress: Progress, seeds: int, adds_rates: bool) -> Search:
-    """Go on to `seeds` with the points that may still be the best.
+def deepen(state: SearchState, seeds: int, adds_rates: bool) -> Search:
+    """Go on to `seeds` with the candidates that may still be the best.
 
     More seeds narrow the interval only as far as the tuning allows. So where a closer rate may
     gain more than the noise hides, that rate is tried first.
     """
-    if not (choice := tuning.choose(progress.scores)):
+    if not (choice := tuning.choose(state.scores)):
         return
-    best, noise, scouting = (
+    best, noise, rate_search = (
         choice.best,
-        _noise(progress.scores, choice.best),
-        _Scouting(progress, 1),
+        _noise(state.scores, choice.best),
+        _RateSearch(state, 1),
     )
-    for _ in range(_MORE_RATES if adds_rates and not progress.is_hurried else 0):
-        curve = tuning.Curve.around(scouting.ranked(best.setting)[0], progress.scores)
+    for _ in range(_MORE_RATES if adds_rates and not state.is_hurried else 0):
+        curve = tuning.RateCurve.around(rate_search.ranked(best.setting)[0], state.scores)
         # Closer to a cliff than this, some seed would fall off it.
         is_at_cliff = (
             math.inf in curve.rises[curve.best :][:2] and curve.gap(curve.best, 1) < _AT_CLIFF
         )
         if is_at_cliff or max(curve.gain(-1), curve.gain(1)) <= noise / 2:
             break
-        yield from scouting.refine(best.setting, len(curve.rates) + 1, is_fine=True)
+        yield from rate_search.refine(best.setting, len(curve.rates) + 1, is_fine=True)
 
-    def lag(point: Point) -> float:
-        shared = min(len(progress.scores[point]), len(choice.scores))
-        return progress.score(point, shared) - progress.score(best, shared)
+    def lag(candidate: Candidate) -> float:
+        shared = min(len(state.scores[candidate]), len(choice.scores))
+        return state.score(candidate, shared) - state.score(best, shared)
 
-    whole = (p for p in sorted(progress.scores) if math.isfinite(progress.score(p)))
-    close = [p for p in whole if p != best and p not in progress.stopped and lag(p) < noise]
-    rivals = sorted(close, key=lambda p: lag(p) + noise / math.sqrt(len(progress.scores[p])))
+    whole = (p for p in sorted(state.scores) if math.isfinite(state.score(p)))
+    close = [p for p in whole if p != best and p not in state.stopped and lag(p) < noise]
+    rivals = sorted(close, key=lambda p: lag(p) + noise / math.sqrt(len(state.scores[p])))
     yield dict.fromkeys([best, *rivals[: _FINALISTS - 1]], seeds)
-    yield from confirm(progress, seeds)
+    yield from confirm(state, seeds)
 
 
-def _noise(scores: tuning.Scores, best: Point) -> float:
+def _noise(scores: tuning.Scores, best: Candidate) -> float:
     """How much a run's score varies, apart from what its seed does to all runs."""
-    others = (each for point, each in scores.items() if point != best and len(each) > 1)
+    others = (each for candidate, each in scores.items() if candidate != best and len(each) > 1)
     spreads = (
         np.std(each - scores[best][: len(each)], ddof=1)
         for each in others
@@ -183,30 +185,30 @@ def _noise(scores: tuning.Scores, best: Point) -> float:
 
 
 def _tidy(rate: float) -> float:
-    """As few digits as stay close to it."""
+    """The rate rounded to one digit if that is close, and else to two."""
     short = float(f"{rate:.0e}")
     return short if abs(math.log(short / rate)) < 0.06 else float(f"{rate:.1e}")
 
 
-class _Scouting:
-    def __init__(self, progress: Progress, seeds: int) -> None:
-        self._progress = progress
+class _RateSearch:
+    def __init__(self, state: SearchState, seeds: int) -> None:
+        self._state = state
         self._seeds = seeds
 
-    def score(self, point: Point) -> float:
-        return self._progress.score(point, self._seeds)
+    def score(self, candidate: Candidate) -> float:
+        return self._state.score(candidate, self._seeds)
 
-    def ranked(self, setting: int | None = None) -> list[Point]:
-        points = (p for p in sorted(self._progress.scores) if setting in (None, p.setting))
-        return sorted(points, key=self.score)
+    def ranked(self, setting: int | None = None) -> list[Candidate]:
+        candidates = (p for p in sorted(self._state.scores) if setting in (None, p.setting))
+        return sorted(candidates, key=self.score)
 
     def explore(self, settings: int, start: float, rates: int, sampler: Any) -> Search:
-        yield from self.bracket(Point(0, start), 10)
+        yield from self.bracket(Candidate(0, start), 10)
         if settings > 1 or sampler:
             yield from self.refine(0, at_least=0)
             rate = self.ranked()[0].rate
-            others = (Point(setting, rate) for setting in range(1, settings))
-            yield from together(self.bracket(point, _HALF_DECADE) for point in others)
+            others = (Candidate(setting, rate) for setting in range(1, settings))
+            yield from together(self.bracket(candidate, _HALF_DECADE) for candidate in others)
             while sampler and (drawn := sampler.ask(rate)):
                 yield dict.fromkeys(drawn, self._seeds)
                 sampler.tell(self.score)
@@ -214,10 +216,10 @@ class _Scouting:
                 yield from self.bracket(self.ranked()[0], 2)
         yield from self.refine(self.ranked()[0].setting, at_least=0 if sampler else rates)
 
-    def bracket(self, start: Point, factor: float) -> Search:
+    def bracket(self, start: Candidate, factor: float) -> Search:
         """Widen until the best rate has a worse one on each side, and has learned something."""
 
-        def at(step: int) -> Point:
+        def at(step: int) -> Candidate:
             return start._replace(rate=_tidy(start.rate * factor**step)) if step else start
 
         low = high = 0
@@ -226,7 +228,7 @@ class _Scouting:
             ranked = self.ranked(start.setting)
             best, is_lost = ranked[0], math.isinf(self.score(ranked[0]))
             # Among runs at chance, which one is best says nothing about where to look.
-            is_blind = self._progress.learned.isdisjoint(ranked)
+            is_blind = self._state.learned.isdisjoint(ranked)
             if is_blind and low > -_BLIND_REACH:
                 low = step = low - 1
             elif (is_blind and high < _BLIND_REACH and math.isfinite(self.score(at(high)))) or (
@@ -243,7 +245,7 @@ class _Scouting:
         """Halve a gap beside the best rate: a wide one, or else the more promising."""
         while True:
             ranked = self.ranked(setting)
-            curve = tuning.Curve.around(ranked[0], self._progress.scores)
+            curve = tuning.RateCurve.around(ranked[0], self._state.scores)
             if curve.edge or math.isinf(self.score(ranked[0])):
                 return
             gaps = {side: curve.gap(curve.best, side) for side in (1, -1)}
@@ -258,6 +260,6 @@ class _Scouting:
             if wide < _COARSEST and (offset := curve.vertex()) and abs(offset) > _CLOSEST:
                 between = curve.rates[curve.best] * math.exp(offset)
             rate = float(f"{between:.3g}") if is_fine else _tidy(between)
-            if (point := Point(setting, rate)) in ranked:
+            if (candidate := Candidate(setting, rate)) in ranked:
                 return
-            yield {point: self._seeds}
+            yield {candidate: self._seeds}

@@ -55,7 +55,7 @@ class Source:
         self.batch_size: int | None = None
 
     def open(self, seed: int) -> Any:
-        """The arrays or the stream."""
+        """The data for this seed, as arrays or as a stream."""
         source = self.given
         if self.is_function:
             seed_everything(seed)
@@ -156,7 +156,7 @@ def _mapped(dataset: Any, preprocess: Preprocess | None) -> Any:
 
 
 def _passes_of_tf_data(dataset: Any) -> Iterator[Iterator[Any]]:
-    """Through one iterator: once a seed is set, each new one would draw the same augmentation."""
+    """Read all passes from one iterator, since each new one would repeat the augmentation."""
     if (length := int(dataset.cardinality())) > 0:
         batches = iter(dataset.repeat())
         while True:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_optim.studies.plan.design import Point
+from keras_optim.studies.plan.design import Candidate
 
-#: For each point, a score for each of its first seeds. Lower is better, and NaN is a lost run.
-Scores = Mapping[Point, np.ndarray]
+#: For each candidate, a score for each of its first seeds. Lower is better, and NaN is a lost run.
+Scores = Mapping[Candidate, np.ndarray]
 
 #: The share of a gap over which the score may fall on beyond what a parabola predicts: for each
 #: unit of the gap's width where the curve turns gently, and where it ends in a cliff. Both were
@@ -20,10 +20,10 @@ _STEEP = 4
 
 
 class Choice(NamedTuple):
-    #: The point with the best mean, and its score for each seed.
-    best: Point
+    #: The candidate with the best mean, and its score for each seed.
+    best: Candidate
     scores: np.ndarray
-    #: By how much those scores, added up, may look too good because they chose the point.
+    #: By how much those scores, added up, may look too good because they chose the candidate.
     optimism: float
     #: How much better a rate between the best one and its neighbours might be.
     shortfall: float
@@ -32,39 +32,48 @@ class Choice(NamedTuple):
 
 
 def choose(scores: Scores) -> Choice | None:
-    """The best of the points with the most seeds. A point that lost any run is never chosen."""
-    whole = [point for point in sorted(scores) if np.isfinite(scores[point]).all()]
+    """The best of the candidates with the most seeds.
+
+    A candidate that lost any run is never chosen.
+    """
+    whole = [candidate for candidate in sorted(scores) if np.isfinite(scores[candidate]).all()]
     if not whole:
         return None
-    seeds = max(len(scores[point]) for point in whole)
-    usable = [point for point in whole if len(scores[point]) == seeds]
-    table = np.array([scores[point] for point in usable])
+    seeds = max(len(scores[candidate]) for candidate in whole)
+    usable = [candidate for candidate in whole if len(scores[candidate]) == seeds]
+    table = np.array([scores[candidate] for candidate in usable])
     totals = table.sum(axis=1)
     best = usable[totals.argmin()]
-    # Scoring each seed at the point that the other seeds chose can't look too good.
+    # Scoring each seed at the candidate that the other seeds chose can't look too good.
     held_out = table[(totals[:, None] - table).argmin(axis=0), np.arange(seeds)]
     optimism = max(held_out.sum() - totals.min(), 0) if seeds > 1 else 0
-    curve = Curve.around(best, scores)
+    curve = RateCurve.around(best, scores)
     return Choice(best, scores[best], optimism, max(curve.gain(-1), curve.gain(1)), curve.edge)
 
 
-class Curve(NamedTuple):
+class RateCurve(NamedTuple):
     """The score against the rate, for one setting."""
 
     rates: list[float]
-    #: Above the best rate's score, on the seeds that both ran. Infinite where a run was lost.
+    #: Each rate's score minus the best one's, on the seeds that both ran. Infinite if it diverged.
     rises: list[float]
     best: int
 
     @classmethod
-    def around(cls, best: Point, scores: Scores) -> "Curve":
-        def rise(point: Point) -> float:
-            shared = min(len(scores[point]), len(scores[best]))
-            mean = float(np.mean(scores[point][:shared] - scores[best][:shared]))
+    def around(cls, best: Candidate, scores: Scores) -> "RateCurve":
+        def rise(candidate: Candidate) -> float:
+            shared = min(len(scores[candidate]), len(scores[best]))
+            mean = float(np.mean(scores[candidate][:shared] - scores[best][:shared]))
             return mean if math.isfinite(mean) else math.inf
 
-        points = [point for point in sorted(scores) if point.setting == best.setting]
-        return cls([point.rate for point in points], list(map(rise, points)), points.index(best))
+        candidates = [
+            candidate for candidate in sorted(scores) if candidate.setting == best.setting
+        ]
+        return cls(
+            [candidate.rate for candidate in candidates],
+            list(map(rise, candidates)),
+            candidates.index(best),
+        )
 
     @property
     def edge(self) -> int:
@@ -93,7 +102,7 @@ class Curve(NamedTuple):
         return self._parabola()[0] if up < _STEEP * down else 0.0
 
     def gain(self, side: int) -> float:
-        """What may lie in the gap below (−1) or above (1) the best rate, if the curve is convex.
+        """How much a rate just below (−1) or above (1) the best one might gain on a convex curve.
 
         The score can't fall into the gap faster than it fell on the way to it, from either end.
         """

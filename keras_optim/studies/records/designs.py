@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan.design import MEANINGS, Design, Entry, Setting
+from keras_optim.studies.plan.design import MEANINGS, ArmDesign, Design, Setting
 from keras_optim.tracking.store.client import Store
 
 FORMAT_VERSION = 3
@@ -40,10 +40,10 @@ def _design(head: dict[str, Any], tags: Mapping[str, str]) -> Design:
 
 
 def _from_format_1(stored: dict[str, Any]) -> Design:
-    """Its runs are known by the arm's name. It has no set-up, and doesn't list what was tried."""
+    """Format 1 identifies runs by their arm's name, and does not list the rates that were tried."""
     meanings = MEANINGS if stored["kind"] == "ablate" else {}
     arms = {
-        name: Entry([Setting(key=name)], group, meanings.get(name.split()[0], ""))
+        name: ArmDesign([Setting(key=name)], group, meanings.get(name.split()[0], ""))
         for name, group in stored["arms"].items()
     }
     return Design(**{**stored, "arms": arms, "is_complete": True})

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from keras_optim.studies.plan.design import Design, Judging, Point, Trial
+from keras_optim.studies.plan.design import Candidate, Design, Judging, Trial
 from keras_optim.studies.records import designs
 from keras_optim.tracking.store.batch import Batch, cut
 from keras_optim.tracking.store.client import Store
 
 #: The IDs of the studies that use a run.
 STUDY_TAG = "study"
-#: Before the name of a metric, where its last value is not the one to judge by.
+#: A prefix for the metric that counts, where that is not the run's last value.
 JUDGED = "judged_"
 _SETUP_TAG = "keras_optim.setup"
 _TRIAL_TAG = "keras_optim.trial"
@@ -32,21 +32,21 @@ _MOST_STUDIES = 36  # As many IDs as fit a tag on Azure.
 
 
 @dataclasses.dataclass
-class Piece:
-    """What a run logged since its last piece. A short run comes in one."""
+class RunReport:
+    """What a run has logged since its last report. A short run reports only once."""
 
     trial: Trial
     points: list[Any] = dataclasses.field(default_factory=list)
-    #: "running", and in the last piece "finished", "stopped", "diverged" or "failed".
+    #: "running", and in the last report "finished", "stopped", "diverged" or "failed".
     state: str = "running"
     is_first: bool = True
     params: dict[str, str] = dataclasses.field(default_factory=dict)
     tags: dict[str, str] = dataclasses.field(default_factory=dict)
     #: How long it has trained.
     seconds: float = 0.0
-    #: In the last piece: each metric's last value.
+    #: In the last report: each metric's last value.
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    #: In the last piece: the monitor after each epoch, with the sign that makes lower better.
+    #: In the last report: the monitor after each epoch, with the sign that makes lower better.
     scores: list[float] = dataclasses.field(default_factory=list)
     error: str | None = None
 
@@ -63,7 +63,7 @@ class Record(NamedTuple):
     tags: Mapping[str, str] = {}
 
     def value(self, metric: str) -> float:
-        """NaN if the run was lost."""
+        """The metric's value that counts, or NaN if the run diverged or failed."""
         if self.state not in ("finished", "stopped"):
             return math.nan
         return self.metrics.get(JUDGED + metric, self.metrics.get(metric, math.nan))
@@ -110,25 +110,25 @@ class Records:
     def save_design(self) -> None:
         designs.save(self.store, self.experiment_id, self.design)
 
-    def write(self, piece: Piece) -> None:
-        trial, has_ended = piece.trial, piece.state != "running"
-        name = f"{piece.state}: " * (piece.state in _MARKED) + self.design.name_of(trial)
-        tags = {state: str(piece.state == state).lower() for state in _MARKED}
-        tags |= {"error": piece.error[: self.store.limits.characters]} if piece.error else {}
-        if piece.is_first:
+    def write(self, report: RunReport) -> None:
+        trial, has_ended = report.trial, report.state != "running"
+        name = f"{report.state}: " * (report.state in _MARKED) + self.design.name_of(trial)
+        tags = {state: str(report.state == state).lower() for state in _MARKED}
+        tags |= {"error": report.error[: self.store.limits.characters]} if report.error else {}
+        if report.is_first:
             if trial in self._open:  # Its worker died, and it has started again.
                 self._delete(self._open[trial][0])
-            start = round(1000 * (time.time() - piece.seconds))
-            tags |= piece.tags | self._identity(trial)
+            start = round(1000 * (time.time() - report.seconds))
+            tags |= report.tags | self._identity(trial)
             self._open[trial] = self.store.create_run(self.experiment_id, name, tags, start), start
-            params, tags = piece.params | self._own_params(trial), {}
+            params, tags = report.params | self._own_params(trial), {}
         else:
             params, tags = {}, tags | {"mlflow.runName": name} if has_ended else {}
         run_id, start = self._open[trial]
-        for batch in cut(self.store.limits, run_id, piece.points, params, tags):
+        for batch in cut(self.store.limits, run_id, report.points, params, tags):
             self.store.send(batch, retry=True)
         if has_ended:
-            end = ("FAILED" if piece.error else "FINISHED", start + round(1000 * piece.seconds))
+            end = ("FAILED" if report.error else "FINISHED", start + round(1000 * report.seconds))
             self.store.send(Batch(run_id, end=end), retry=True)
             del self._open[trial]
 
@@ -171,7 +171,7 @@ class Records:
             self._by_key[key[len(_BRIEF) * is_brief :]].append((trial, record))
 
     def _of(self, arm: str, setting: int) -> list[tuple[Trial, Record]]:
-        """The newest first."""
+        """The stored runs of one of an arm's settings, the newest first."""
         found = self._by_key[self.design.arms[arm].settings[setting].key]
         return [(trial._replace(arm=arm, setting=setting), record) for trial, record in found]
 
@@ -196,7 +196,7 @@ class Records:
             lower = [rate for rate in reversed(found) if rate < design.learning_rates[0]]
             higher = [rate for rate in found if rate > design.learning_rates[-1]]
             rates = [*lower[: design.extend], *design.learning_rates, *higher[: design.extend]]
-            entry.tried = {Point(0, rate): design.seeds for rate in rates}
+            entry.tried = {Candidate(0, rate): design.seeds for rate in rates}
 
     def keep_finished(self, arm: str, setting: int) -> dict[Trial, Record]:
         """Delete the runs that have to be trained again. Another machine's may be alive."""

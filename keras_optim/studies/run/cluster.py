@@ -51,8 +51,8 @@ class _Actor:
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor = ray, actor
 
-    def advance(self, job: pool.Job | None) -> concurrent.futures.Future[Any]:
-        return self._actor.advance.remote(job).future()
+    def advance(self, request: pool.WorkerRequest | None) -> concurrent.futures.Future[Any]:
+        return self._actor.advance.remote(request).future()
 
     def stop(self) -> None:
         self._ray.kill(self._actor)
@@ -82,10 +82,12 @@ def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[poo
         )
         packed = ray.put(pool.pack(plan))
 
-        def wanted(up: int, jobs: int) -> int:
+        def wanted(up: int, requests: int) -> int:
             resources = ray.cluster_resources()
-            room = min(resources.get("CPU", 0), resources.get("GPU", 0) / gpus if gpus else jobs)
-            return min(jobs, max(int(room), up) + _SPARE)
+            room = min(
+                resources.get("CPU", 0), resources.get("GPU", 0) / gpus if gpus else requests
+            )
+            return min(requests, max(int(room), up) + _SPARE)
 
         workers = pool.Pool(lambda _: _Actor(ray, worker.remote(packed)), wanted)
         yield stack.enter_context(contextlib.closing(workers)).execute

@@ -23,14 +23,14 @@ from keras_optim.studies.plan.plan import Plan
 from keras_optim.studies.records import designs, locks
 from keras_optim.studies.records.runs import Record, Records
 from keras_optim.studies.run import cluster, identity, pool, workers
-from keras_optim.studies.run.pool import Executor, Job
+from keras_optim.studies.run.pool import Executor, WorkerRequest
 from keras_optim.tracking.store.client import Store
 from keras_optim.tracking.store.uri import TrackingError
 
 #: Called with the number of runs that are done and the number expected.
-Progress = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 #: The runs to train, each with the bars at which it may be stopped.
-Requests = dict[Trial, list[float]]
+WantedRuns = dict[Trial, list[float]]
 
 WRITES_AHEAD = 8
 _SAVE_SECONDS = 30
@@ -57,7 +57,7 @@ def run(
     store: Store,
     experiment_id: str,
     machines: Machines,
-    progress: Progress,
+    progress: ProgressCallback,
     deadline: float,
 ) -> Records:
     """`deadline` is on the clock of `time.monotonic`, and may be infinite."""
@@ -77,11 +77,16 @@ class _OutOfTimeError(Exception):
 
 class _Sweep:
     def __init__(
-        self, plan: Plan, records: Records, execute: Executor, progress: Progress, deadline: float
+        self,
+        plan: Plan,
+        records: Records,
+        execute: Executor,
+        progress: ProgressCallback,
+        deadline: float,
     ) -> None:
         self._plan, self._design, self._records = plan, plan.design, records
         self._execute, self._progress, self._deadline = execute, progress, deadline
-        self._searches = {arm: search.Progress() for arm in plan.arms}
+        self._searches = {arm: search.SearchState() for arm in plan.arms}
         self._stored: dict[Trial, Record] = {}
         self._curves: dict[Trial, list[float]] = {}
         #: How many of each arm's settings have been looked up in the store.
@@ -115,7 +120,7 @@ class _Sweep:
     def _train_all(self, is_parallel: bool) -> None:
         design, arms, is_timed = self._design, list(self._design.arms), self._deadline < math.inf
 
-        def follow(searches: Iterable[Iterator[Requests]]) -> None:
+        def follow(searches: Iterable[Iterator[WantedRuns]]) -> None:
             # With time to spare, one process takes arm after arm, so each is compiled once.
             in_step = is_parallel or is_timed
             for requests in search.together(searches) if in_step else itertools.chain(*searches):
@@ -139,10 +144,12 @@ class _Sweep:
     def _find_starts(self, arms: list[str]) -> None:
         design = self._design
         lacking = (arm for arm in arms if not (design.listed_rates(arm) or design.arms[arm].start))
-        for arm, rate in self._execute([Job("find_start", (arm,), arm) for arm in lacking]):
+        for arm, rate in self._execute(
+            [WorkerRequest("find_start", (arm,), arm) for arm in lacking]
+        ):
             design.arms[arm].start = rate
 
-    def _tune(self, arm: str) -> Iterator[Requests]:
+    def _tune(self, arm: str) -> Iterator[WantedRuns]:
         plan, design, entry, sampler = self._plan, self._design, self._design.arms[arm], None
         self._find_starts([arm])
         if plan.is_sampled(arm):
@@ -158,33 +165,35 @@ class _Sweep:
             yield from self._requests(arm, search.adaptive(*common, entry.start or 1.0, sampler))
         self._expected[arm] = sum(entry.tried.values())
 
-    def _step_sizes(self, arm: str) -> Iterator[Requests]:
+    def _step_sizes(self, arm: str) -> Iterator[WantedRuns]:
         if (trial := self._design.step_size_trial(arm)).is_brief and trial not in self._used:
             self._expected[arm] += 1
             yield {trial: []}
 
-    def _requests(self, arm: str, points: search.Search) -> Iterator[Requests]:
+    def _requests(self, arm: str, candidates: search.Search) -> Iterator[WantedRuns]:
         """The runs that a search asks for, for as long as none fails."""
         entry, progress = self._design.arms[arm], self._searches[arm]
-        for request in points:
+        for request in candidates:
             for setting in range(self._looked_up[arm], len(entry.settings)):
                 self._stored |= self._records.keep_finished(arm, setting)
             self._looked_up[arm], bars = len(entry.settings), self._bars(arm)
             self._expected[arm] = max(self._expected[arm], sum((entry.tried | request).values()))
             yield {
-                Trial(arm, point.rate, seed, point.setting): bars if seeds == 1 else []
-                for point, seeds in request.items()
+                Trial(arm, candidate.rate, seed, candidate.setting): bars if seeds == 1 else []
+                for candidate, seeds in request.items()
                 for seed in range(seeds)
             }
             runs = ArmRuns(self._design, arm, self._stored, only=request)
             if runs.count("failed"):
                 return
             progress.scores |= runs.scores
-            progress.learned |= {trial.point for trial, r in runs.records.items() if r.has_learned}
+            progress.learned |= {
+                trial.candidate for trial, r in runs.records.items() if r.has_learned
+            }
             progress.stopped, progress.is_hurried = entry.stopped, self._is_hurried()
 
     def _is_hurried(self) -> bool:
-        """Whether the time that is left only suffices to give each arm's best point its seeds."""
+        """Whether the time left only suffices to give each arm's best candidate its seeds."""
         needed = len(self._design.arms) * (self._design.first_seeds + 2)
         pace = statistics.median(self._seconds_of_runs or [0])
         return time.monotonic() + needed * pace > self._deadline
@@ -197,7 +206,10 @@ class _Sweep:
         return self._curves[trial]
 
     def _bars(self, arm: str) -> list[float]:
-        """They come from runs that have ended, so the order in which others end changes nothing."""
+        """The bars for pruning.
+
+        They use only earlier rounds, so the number of workers has no effect.
+        """
         plan, progress = self._plan, self._searches[arm]
         best = min(sorted(progress.scores), key=lambda p: progress.score(p, 1), default=None)
         if not plan.prunes or self._design.listed_rates(arm) or best not in progress.learned:
@@ -210,11 +222,11 @@ class _Sweep:
             pruning.bars(np.array(curve), is_constant) if len(curve) == self._design.epochs else []
         )
 
-    def _train(self, requests: Requests) -> None:
+    def _train(self, requests: WantedRuns) -> None:
         if time.monotonic() - self._saved > _SAVE_SECONDS:
             self._records.save_design()
             self._saved = time.monotonic()
-        jobs = []
+        calls = []
         for trial, bars in requests.items():
             stopped = trial._replace(is_stopped=True)
             if stopped in self._stored and pruning.is_hopeless(self._curve(stopped), bars):
@@ -223,17 +235,19 @@ class _Sweep:
                 self._use(trial)
             else:
                 values = self._plan.values[trial.arm][trial.setting]
-                jobs.append(Job("train", (trial, values, self._design.judging, bars), trial.arm))
+                calls.append(
+                    WorkerRequest("train", (trial, values, self._design.judging, bars), trial.arm)
+                )
         if self._deadline < math.inf:  # Every arm gets a seed before any gets the next.
-            jobs.sort(key=lambda job: job.arguments[0].seed)
+            calls.sort(key=lambda call: call.arguments[0].seed)
         last_end = time.monotonic()
-        with contextlib.closing(self._execute(jobs)) as pieces:
-            for piece in pieces if last_end < self._deadline or not jobs else ():
-                self._write(self._records.write, piece)
-                if piece.state != "running":
-                    trial = piece.trial._replace(is_stopped=piece.state == "stopped")
-                    self._stored[trial] = Record("", piece.state, piece.metrics)
-                    self._curves[trial] = piece.scores
+        with contextlib.closing(self._execute(calls)) as reports:
+            for report in reports if last_end < self._deadline or not calls else ():
+                self._write(self._records.write, report)
+                if report.state != "running":
+                    trial = report.trial._replace(is_stopped=report.state == "stopped")
+                    self._stored[trial] = Record("", report.state, report.metrics)
+                    self._curves[trial] = report.scores
                     self._use(trial)
                     self._seconds_of_runs.append(time.monotonic() - last_end)
                     last_end = time.monotonic()
@@ -241,7 +255,7 @@ class _Sweep:
                     break
         for trial in requests:
             self._note(trial)
-        if jobs and time.monotonic() >= self._deadline:
+        if calls and time.monotonic() >= self._deadline:
             raise _OutOfTimeError
 
     def _use(self, trial: Trial) -> None:
@@ -253,16 +267,16 @@ class _Sweep:
 
     def _note(self, trial: Trial) -> None:
         """Enter a run in the design once it has ended, and the seeds before it have too."""
-        entry, point = self._design.arms[trial.arm], trial.point
-        if trial.is_brief or entry.tried.get(point, 0) < trial.seed:
+        entry, candidate = self._design.arms[trial.arm], trial.candidate
+        if trial.is_brief or entry.tried.get(candidate, 0) < trial.seed:
             return
         if trial in self._used:
-            entry.stopped.discard(point)
+            entry.stopped.discard(candidate)
         elif trial._replace(is_stopped=True) in self._used:
-            entry.stopped.add(point)
+            entry.stopped.add(candidate)
         else:
             return
-        entry.tried[point] = max(entry.tried.get(point, 0), trial.seed + 1)
+        entry.tried[candidate] = max(entry.tried.get(candidate, 0), trial.seed + 1)
 
     def _write(self, function: Callable[[Any], None], argument: Any) -> None:
         self._writes.append(self._writer.submit(function, argument))

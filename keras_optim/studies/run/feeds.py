@@ -16,8 +16,8 @@ from keras_optim.studies.plan import data, sources
 from keras_optim.studies.run.loops.active import Loop
 from keras_optim.studies.run.loops.base import BLOCK, BaseLoop, Block, Steps, to_device, to_numpy
 
-#: How many batches a glance at the data takes.
-GLANCE = 4
+#: How many batches a quick check of the data reads.
+SPOT_CHECK = 4
 
 
 class Chunk(NamedTuple):
@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 class Feed(Protocol):
     def first_batch(self) -> Any:
-        """As tensors."""
+        """The first batch, as tensors."""
 
     def epochs(self, seed: int, most: Callable[[], int]) -> Iterator[Iterator[Chunk]]:
         """The training steps of each epoch, in chunks of at most `most()`."""
@@ -40,7 +40,7 @@ class Feed(Protocol):
     def evaluate(self, loop: BaseLoop) -> tuple[dict[str, Tensor], int]:
         """The logs for all of the data, and its number of rows."""
 
-    def glance(self, loop: BaseLoop, mismatched: bool = False) -> dict[str, Tensor] | None:
+    def spot_check(self, loop: BaseLoop, mismatched: bool = False) -> dict[str, Tensor] | None:
         """The logs for a few batches. `mismatched` gives each row another's target, if any."""
 
 
@@ -63,11 +63,11 @@ def _mismatched(batch: Any) -> Any:
     return keras.utils.pack_x_y_sample_weight(x, *data.map_arrays(Loop.convert, rolled))
 
 
-def _padded(lines: np.ndarray, length: int) -> np.ndarray:
-    if len(lines) == length:
-        return lines
-    padded = np.zeros((length, *lines.shape[1:]), lines.dtype)
-    padded[: len(lines)] = lines
+def _padded(batches: np.ndarray, length: int) -> np.ndarray:
+    if len(batches) == length:
+        return batches
+    padded = np.zeros((length, *batches.shape[1:]), batches.dtype)
+    padded[: len(batches)] = batches
     return padded
 
 
@@ -89,9 +89,9 @@ class ArrayFeed:
         for matrix in data.cut(order, self._source.batch_size or len(order)):
             start, length = 0, min(len(matrix), BLOCK)
             while start < len(matrix):
-                lines = matrix[start : start + min(most(), length)]
-                yield Block(tensors, _padded(lines, length), len(lines))
-                start += len(lines)
+                batches = matrix[start : start + min(most(), length)]
+                yield Block(tensors, _padded(batches, length), len(batches))
+                start += len(batches)
 
     def first_batch(self) -> Any:
         return data.map_arrays(lambda tensor: tensor[: self._source.batch_size], self._data())
@@ -104,7 +104,7 @@ class ArrayFeed:
         for block in self._blocks(
             tensors, data.shuffled(data.row_count(tensors), seed, epoch), most
         ):
-            yield Chunk(functools.partial(train, block), [block.matrix.shape[1]] * block.lines)
+            yield Chunk(functools.partial(train, block), [block.matrix.shape[1]] * block.steps)
 
     def epochs(self, seed: int, most: Callable[[], int]) -> Iterator[Iterator[Chunk]]:
         return (self._epoch(seed, epoch, most) for epoch in itertools.count())
@@ -123,11 +123,11 @@ class ArrayFeed:
         targets = data.map_arrays(lambda tensor: keras.ops.take(tensor, order, axis=0), targets)
         return None if targets[0] is None else keras.utils.pack_x_y_sample_weight(x, *targets)
 
-    def glance(self, loop: BaseLoop, mismatched: bool = False) -> dict[str, Tensor] | None:
+    def spot_check(self, loop: BaseLoop, mismatched: bool = False) -> dict[str, Tensor] | None:
         if (tensors := self._mismatched_data if mismatched else self._data()) is None:
             return None
         order = data.shuffled(data.row_count(tensors), 0, 0)
-        return loop.test_blocks([next(self._blocks(tensors, order, lambda: GLANCE))])
+        return loop.test_blocks([next(self._blocks(tensors, order, lambda: SPOT_CHECK))])
 
 
 def _one_ahead(batches: Iterator[Any]) -> sources.Batches:
@@ -149,7 +149,7 @@ class StreamFeed:
         self._source = source
         self._preprocess = preprocess
         self._class_weight = class_weight
-        self._sample = list(map(self._converted, source.sample(GLANCE, preprocess)))
+        self._sample = list(map(self._converted, source.sample(SPOT_CHECK, preprocess)))
         is_native = sources.is_tf_data(source.open(0))
         self._loads_ahead = keras.config.backend() == "tensorflow" and not is_native
 
@@ -200,7 +200,7 @@ class StreamFeed:
         )
         return logs, sum(sizes)
 
-    def glance(self, loop: BaseLoop, mismatched: bool = False) -> dict[str, Tensor] | None:
+    def spot_check(self, loop: BaseLoop, mismatched: bool = False) -> dict[str, Tensor] | None:
         batches = list(map(_mismatched, self._sample)) if mismatched else self._sample
         return None if batches[0] is None else loop.test_batches(batches)
 

@@ -27,7 +27,7 @@ BLOW_UP, FINAL_BLOW_UP = 1e4, 10.0
 CHUNK_SECONDS = 2.0
 
 
-class Fit:
+class TrialRun:
     """`initial` holds the untrained model's validation logs, and `bars` are those of `pruning`."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Fit:
         self._series, self._bars, self._shape = series, bars, recipes.shape(arm)
         self._inspector = trainer.loop.inspector
         problem = trainer.models.problem
-        self._hooks = hooks.Hooks(
+        self._hooks = hooks.RunCallbacks(
             problem.new_callbacks(), trainer.loop, design.epochs, problem.steps_per_epoch
         )
         per_update = self._inspector.batches_per_update
@@ -171,8 +171,8 @@ class Fit:
     def _closer_look(self) -> dict[str, Any]:
         """The test figures, and how much the model gains from knowing which input is which."""
         trainer, logs = self._trainer, {}
-        if mismatched := trainer.glance(mismatched=True):
-            logs["gain_over_chance"] = mismatched["val_loss"] - trainer.glance()["val_loss"]
+        if mismatched := trainer.spot_check(mismatched=True):
+            logs["gain_over_chance"] = mismatched["val_loss"] - trainer.spot_check()["val_loss"]
         if self._design.judging.has_test:
             with trainer.same_noise():
                 tested, rows = trainer.evaluate("test")

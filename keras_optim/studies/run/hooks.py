@@ -10,7 +10,7 @@ from keras_optim.studies.run.loops.base import BaseLoop, to_numpy
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
-class Hooks:
+class RunCallbacks:
     def __init__(self, callbacks: list[Any], loop: BaseLoop, epochs: int, steps: int) -> None:
         self._callbacks = callbacks
         self._loop = loop

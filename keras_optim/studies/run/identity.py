@@ -10,7 +10,7 @@ from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan import fingerprint
 from keras_optim.studies.plan.design import Design, Judging
 from keras_optim.studies.plan.plan import Plan
-from keras_optim.studies.run.pool import Executor, Job
+from keras_optim.studies.run.pool import Executor, WorkerRequest
 
 #: Trial losses this close are the same work on a device that sums in no fixed order.
 _SAME_BEHAVIOUR = 1e-3
@@ -26,7 +26,7 @@ def describe(plan: Plan, execute: Executor) -> None:
             "`train` gives other batches each time it is read, so the arms don't see the same "
             "ones. Make it a function of the seed for narrower intervals."
         )
-    [seen] = execute([Job("examine")])
+    [seen] = execute([WorkerRequest("examine")])
     design.judging = judging = _settled(design.judging, seen.metrics)
     # Only a run that keeps its best epoch depends on what is monitored.
     keeps = (judging.monitor, judging.mode) if judging.at == "best" else None

@@ -1,4 +1,4 @@
-"""Hands jobs to workers, and starts a job again if its worker dies."""
+"""Hands requests to workers, and starts a request again if its worker dies."""
 
 import collections
 import concurrent.futures
@@ -16,15 +16,15 @@ from keras_optim.interop import keras_internals
 from keras_optim.studies.errors import StudyError, blaming, summarize
 from keras_optim.studies.plan import sources
 from keras_optim.studies.plan.plan import Plan
-from keras_optim.studies.records.runs import Piece
+from keras_optim.studies.records.runs import RunReport
 from keras_optim.studies.run import startup
 from keras_optim.studies.run.runner import Runner
 
-#: How often a job is started again after its process died.
+#: How often a request is started again after its process died.
 RETRIES = 2
 
 
-class Job(NamedTuple):
+class WorkerRequest(NamedTuple):
     """A method of `Runner`, and its arguments."""
 
     method: str
@@ -32,33 +32,35 @@ class Job(NamedTuple):
     arm: str = ""
 
 
-#: Does the jobs and yields what they yield, in any order between jobs.
-Executor = Callable[[list[Job]], Generator[Any, None, None]]
+#: Does the requests and yields what they yield, in any order between requests.
+Executor = Callable[[list[WorkerRequest]], Generator[Any, None, None]]
 
 
 @contextlib.contextmanager
 def in_this_process(plan: Plan) -> Iterator[Executor]:
     with contextlib.closing(Runner(plan)) as runner:
-        yield lambda jobs: (
-            each for job in jobs for each in getattr(runner, job.method)(*job.arguments)
+        yield lambda requests: (
+            each
+            for request in requests
+            for each in getattr(runner, request.method)(*request.arguments)
         )
 
 
 class Worker:
-    """The far end: it holds the plan, and the job that it is in the middle of."""
+    """Runs in a worker process. It holds the plan, and the call that it is in the middle of."""
 
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
         self._runner: Runner | None = None
-        self._job: Iterator[Any] = iter(())
+        self._request: Iterator[Any] = iter(())
 
-    def advance(self, job: Job | None) -> Any:
-        """What a new job yields first, or the current one next. None once it is done."""
+    def advance(self, request: WorkerRequest | None) -> Any:
+        """What a new request yields first, or the current one next. None once it is done."""
         try:
-            if job is not None:
+            if request is not None:
                 self._runner = self._runner or Runner(self._unpack())
-                self._job = getattr(self._runner, job.method)(*job.arguments)
-            return next(self._job, None)
+                self._request = getattr(self._runner, request.method)(*request.arguments)
+            return next(self._request, None)
         except Exception as error:  # Returned, as a pool would wrap it in its own traceback.
             return error if isinstance(error, StudyError) else StudyError(summarize(error))
 
@@ -107,15 +109,15 @@ def environment() -> dict[str, str]:
 
 
 class Handle(Protocol):
-    """The near end of a worker. A future that raises means that the worker has died."""
+    """The main process's link to a worker. A future that raises means that the worker has died."""
 
-    def advance(self, job: Job | None) -> concurrent.futures.Future[Any]: ...
+    def advance(self, request: WorkerRequest | None) -> concurrent.futures.Future[Any]: ...
 
     def stop(self) -> None: ...
 
 
 class Pool:
-    """`wanted` says how many workers there should be, given how many are up and how many jobs."""
+    """`wanted` gives the number of workers, from how many are up and how many requests wait."""
 
     def __init__(self, hire: Callable[[int], Handle], wanted: Callable[[int, int], int]) -> None:
         self._hire, self._wanted = hire, wanted
@@ -123,16 +125,19 @@ class Pool:
         self._up: set[int] = set()
         #: The arm that each worker trained last, and so has compiled.
         self._arms: dict[int, str] = {}
-        #: Each unanswered call: its worker's slot, and its job with the deaths that it has caused.
-        self._calls: dict[concurrent.futures.Future[Any], tuple[int, Job | None, int]] = {}
+        #: Each unanswered call: its worker's slot, and its request with the deaths that it has
+        #: caused.
+        self._calls: dict[
+            concurrent.futures.Future[Any], tuple[int, WorkerRequest | None, int]
+        ] = {}
         self._failed_starts = 0
 
     def close(self) -> None:
         for handle in self._handles.values():
             handle.stop()
 
-    def execute(self, jobs: list[Job]) -> Generator[Any, None, None]:
-        waiting = collections.deque((job, 0) for job in jobs)
+    def execute(self, requests: list[WorkerRequest]) -> Generator[Any, None, None]:
+        waiting = collections.deque((request, 0) for request in requests)
         while waiting or self._busy():
             for slot in range(self._wanted(len(self._up), len(waiting) + len(self._busy()))):
                 if slot not in self._handles:
@@ -141,33 +146,35 @@ class Pool:
             while waiting and (free := sorted(self._up - self._busy())):
                 suited = ((s, w) for s in free for w in waiting if w[0].arm == self._arms.get(s))
                 new = (each for each in waiting if each[0].arm not in self._arms.values())
-                slot, (job, deaths) = next(suited, None) or (free[0], next(new, waiting[0]))
-                waiting.remove((job, deaths))
-                self._arms[slot] = job.arm
-                self._calls[self._handles[slot].advance(job)] = (slot, job, deaths)
+                slot, (request, deaths) = next(suited, None) or (free[0], next(new, waiting[0]))
+                waiting.remove((request, deaths))
+                self._arms[slot] = request.arm
+                self._calls[self._handles[slot].advance(request)] = (slot, request, deaths)
             for call in concurrent.futures.wait(self._calls, return_when="FIRST_COMPLETED").done:
                 yield from self._answered(call, waiting)
 
     def _busy(self) -> set[int]:
-        return {slot for slot, job, _ in self._calls.values() if job}
+        return {slot for slot, request, _ in self._calls.values() if request}
 
-    def _answered(self, call: Any, waiting: collections.deque[tuple[Job, int]]) -> Iterator[Any]:
-        slot, job, deaths = self._calls.pop(call)
+    def _answered(
+        self, call: Any, waiting: collections.deque[tuple[WorkerRequest, int]]
+    ) -> Iterator[Any]:
+        slot, request, deaths = self._calls.pop(call)
         if death := call.exception():
             self._handles.pop(slot).stop()
             self._up.discard(slot)
-            self._failed_starts += job is None
-            if job and deaths < RETRIES:
-                waiting.appendleft((job, deaths + 1))
-            elif job and job.method == "train":
-                yield Piece(job.arguments[0], state="failed", error=summarize(death))
-            elif job or (self._failed_starts > RETRIES and not self._up):
+            self._failed_starts += request is None
+            if request and deaths < RETRIES:
+                waiting.appendleft((request, deaths + 1))
+            elif request and request.method == "train":
+                yield RunReport(request.arguments[0], state="failed", error=summarize(death))
+            elif request or (self._failed_starts > RETRIES and not self._up):
                 raise StudyError(f"The workers keep dying, last with {summarize(death)}")
             return
         self._up.add(slot)
         if isinstance(answer := call.result(), StudyError):
             raise answer
-        if isinstance(answer, Piece) and answer.state == "running":
-            self._calls[self._handles[slot].advance(None)] = (slot, job, deaths)
-        if job:
+        if isinstance(answer, RunReport) and answer.state == "running":
+            self._calls[self._handles[slot].advance(None)] = (slot, request, deaths)
+        if request:
             yield answer

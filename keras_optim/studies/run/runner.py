@@ -16,21 +16,21 @@ from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import Judging, Trial
 from keras_optim.studies.plan.plan import Plan
 from keras_optim.studies.plan.problem import Problem
-from keras_optim.studies.records.runs import Piece
-from keras_optim.studies.run.fit import Fit
+from keras_optim.studies.records.runs import RunReport
+from keras_optim.studies.run.fit import TrialRun
 from keras_optim.studies.run.models import Models
 from keras_optim.studies.run.trainer import Trainer
 from keras_optim.tracking.callback import description
 from keras_optim.tracking.store.series import Series
 
 #: How often a long run reports.
-PIECE_SECONDS = 3.0
+REPORT_SECONDS = 3.0
 #: How many compiled models, and how many variants of the problem, stay in memory.
 _KEPT = 8
 
 
 class Examination(NamedTuple):
-    #: A digest of the model, and its first losses on the validation and the training data.
+    #: A hash of the model, and its first losses on the validation and the training data.
     description: str
     probe: list[float]
     #: The validation metrics that are single numbers, each with its mode if it is known.
@@ -38,41 +38,41 @@ class Examination(NamedTuple):
 
 
 class Runner:
-    """Its methods are generators, so that a worker can hand back each piece as it comes."""
+    """Trains runs. Its methods are generators, so that a worker can report while it trains."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._arms: dict[str, Arm] = {}
         #: By the values that were tuned in the problem, the one that was used last at the end.
-        self._benches = {fingerprint.of({}): _Bench(plan.problem, plan.design.first_seeds)}
+        self._variants = {fingerprint.of({}): _Variant(plan.problem, plan.design.first_seeds)}
 
     def close(self) -> None:
         self._give_back()
-        self._benches.clear()
+        self._variants.clear()
 
     def _give_back(self) -> None:
-        if self._benches:
-            next(reversed(self._benches.values())).models.give_back()
+        if self._variants:
+            next(reversed(self._variants.values())).models.give_back()
 
-    def _bench(self, changes: dict[str, Any]) -> "_Bench":
-        key, last = fingerprint.of(changes), next(reversed(self._benches), None)
+    def _variant(self, changes: dict[str, Any]) -> "_Variant":
+        key, last = fingerprint.of(changes), next(reversed(self._variants), None)
         if key != last:
             self._give_back()
-            if last and self._benches[last].models.is_large:
-                self._benches.clear()
+            if last and self._variants[last].models.is_large:
+                self._variants.clear()
                 gc.collect()
-            bench = self._benches.pop(key, None)
-            self._benches = dict(list(self._benches.items())[1 - _KEPT :])
+            variant = self._variants.pop(key, None)
+            self._variants = dict(list(self._variants.items())[1 - _KEPT :])
             seeds = self._plan.design.first_seeds
-            self._benches[key] = bench or _Bench(self._plan.problem.changed(changes), seeds)
-        return self._benches[key]
+            self._variants[key] = variant or _Variant(self._plan.problem.changed(changes), seeds)
+        return self._variants[key]
 
-    def _prepare(self, name: str, values: dict[str, Any]) -> tuple["_Bench", Arm]:
+    def _prepare(self, name: str, values: dict[str, Any]) -> tuple["_Variant", Arm]:
         if (key := fingerprint.of(name, values)) not in self._arms:
             self._arms[key] = self._plan.arm_with(name, values)
-        bench = self._bench(self._plan.problem_values(name, values))
-        bench.check(self._arms[key])
-        return bench, self._arms[key]
+        variant = self._variant(self._plan.problem_values(name, values))
+        variant.check(self._arms[key])
+        return variant, self._arms[key]
 
     def examine(self) -> Iterator[Examination]:
         plan = self._plan
@@ -83,65 +83,67 @@ class Runner:
             plan.problem.changed(changes).new_model(0)  # So that a bad value shows at once.
         name = next(iter(plan.arms))
         options = {k: v for k, v in plan.values[name][0].items() if plan.arms[name].has(k)}
-        bench, _ = self._prepare(name, options)
-        trainer = next(reversed(bench.trainers.values()))
+        variant, _ = self._prepare(name, options)
+        trainer = next(reversed(variant.trainers.values()))
         with blaming(f"A trial step on '{plan.problem.name}'"):
-            logs = trainer.glance()
-            trainer.glance(mismatched=True)
-            if "test" in bench.models.feeds:
-                trainer.glance("test")
+            logs = trainer.spot_check()
+            trainer.spot_check(mismatched=True)
+            if "test" in variant.models.feeds:
+                trainer.spot_check("test")
         modes = keras_internals.metric_modes(trainer.model)
         metrics = {
             key: "min" if key.endswith("loss") else modes.get(key.removeprefix("val_"))
             for key, value in logs.items()
             if np.ndim(value) == 0
         }
-        yield Examination(bench.models.description, bench.probe, metrics)
+        yield Examination(variant.models.description, variant.probe, metrics)
 
     def find_start(self, name: str) -> Iterator[tuple[str, float]]:
         """A rate of the right size in the optimizer's own units, whatever the loss's scale."""
         if getattr(self._plan.arms[name].classes[-1], "default_learning_rate", None) == 1:
             yield name, 1.0  # It finds the size of its steps by itself, as Prodigy does.
             return
-        bench, arm = self._prepare(name, self._plan.values[name][0])
+        variant, arm = self._prepare(name, self._plan.values[name][0])
         # Longer runs and larger models do best with smaller steps.
-        step_size = 0.1 / math.sqrt(arm.updates) / max(1, bench.models.weight_count / 20_000) ** 0.5
+        step_size = (
+            0.1 / math.sqrt(arm.updates) / max(1, variant.models.weight_count / 20_000) ** 0.5
+        )
         with blaming(f"A trial step of '{name}'"):
-            rate = bench.trainer(arm).rate_for(arm, step_size)
+            rate = variant.trainer(arm).rate_for(arm, step_size)
         yield name, rate
 
     def train(
         self, trial: Trial, values: dict[str, Any], judging: Judging, bars: list[float]
-    ) -> Iterator[Piece]:
+    ) -> Iterator[RunReport]:
         design = self._plan.design
         design.judging = judging
         series, metrics = Series(), dict[str, float]()
-        piece, began = Piece(trial, tags=description.environment()), time.monotonic()
+        report, began = RunReport(trial, tags=description.environment()), time.monotonic()
         try:
-            bench, arm = self._prepare(trial.arm, values)
+            variant, arm = self._prepare(trial.arm, values)
             changes = self._plan.problem_values(trial.arm, values)
-            changes |= {"batch_size": bench.models.problem.batch_size}
-            piece.params = _parameters(arm) | {"learning_rate": str(trial.learning_rate)}
-            piece.params |= {name: str(value) for name, value in changes.items()}
-            trainer, initial = bench.start(arm, trial.seed)
-            fit = Fit(trainer, design, arm, trial, initial, series, bars)
+            changes |= {"batch_size": variant.models.problem.batch_size}
+            report.params = _parameters(arm) | {"learning_rate": str(trial.learning_rate)}
+            report.params |= {name: str(value) for name, value in changes.items()}
+            trainer, initial = variant.start(arm, trial.seed)
+            fit = TrialRun(trainer, design, arm, trial, initial, series, bars)
             began = reported = time.monotonic()
             for _ in fit.run():
-                if time.monotonic() - reported > PIECE_SECONDS:
-                    piece.points, piece.seconds = series.drain(), time.monotonic() - began
-                    metrics |= {point.key: point.value for point in piece.points}
-                    yield piece
-                    piece, reported = Piece(trial, is_first=False), time.monotonic()
+                if time.monotonic() - reported > REPORT_SECONDS:
+                    report.points, report.seconds = series.drain(), time.monotonic() - began
+                    metrics |= {point.key: point.value for point in report.points}
+                    yield report
+                    report, reported = RunReport(trial, is_first=False), time.monotonic()
             ending = "stopped" if fit.is_stopped else "finished"
-            piece.state, piece.scores = "diverged" if fit.has_diverged else ending, fit.scores
+            report.state, report.scores = "diverged" if fit.has_diverged else ending, fit.scores
         except Exception as error:
-            piece.state, piece.error = "failed", summarize(error)
-            for each in self._benches.values():
+            report.state, report.error = "failed", summarize(error)
+            for each in self._variants.values():
                 each.trainers.clear()  # A step that was cut off may have lost its buffers.
         series.close_levels()
-        piece.points, piece.seconds = series.drain(), time.monotonic() - began
-        piece.metrics = metrics | {point.key: point.value for point in piece.points}
-        yield piece
+        report.points, report.seconds = series.drain(), time.monotonic() - began
+        report.metrics = metrics | {point.key: point.value for point in report.points}
+        yield report
 
 
 @functools.lru_cache(_KEPT)
@@ -155,7 +157,7 @@ def _signature(arm: Arm) -> tuple[type, str]:
     return arm.optimizer_class, repr(parts)
 
 
-class _Bench:
+class _Variant:
     """The compiled models of one problem, with one batch size and one call of `build_model`."""
 
     def __init__(self, problem: Problem, seeds: int) -> None:

@@ -14,7 +14,7 @@ from keras_optim.backends.active import backend
 from keras_optim.interop import retuning
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan.arms import Arm
-from keras_optim.studies.run.feeds import GLANCE, Chunk
+from keras_optim.studies.run.feeds import SPOT_CHECK, Chunk
 from keras_optim.studies.run.loops.active import Loop
 from keras_optim.studies.run.loops.base import BLOCK, Steps, to_numpy
 from keras_optim.studies.run.models import Models, state_of
@@ -52,9 +52,9 @@ class Trainer:
         logs, rows = self.models.feeds[what].evaluate(self.loop)
         return _named(logs, "val" if what == "validation" else what), rows
 
-    def glance(self, what: str = "validation", mismatched: bool = False) -> dict[str, Any]:
+    def spot_check(self, what: str = "validation", mismatched: bool = False) -> dict[str, Any]:
         with self.same_noise():
-            logs = self.models.feeds[what].glance(self.loop, mismatched)
+            logs = self.models.feeds[what].spot_check(self.loop, mismatched)
         return {} if logs is None else _named(logs, "val")
 
     @contextlib.contextmanager
@@ -77,11 +77,11 @@ class Trainer:
     def probe(self, arm: Arm) -> list[float]:
         """A few losses of the untrained model, which no optimizer has a say in."""
         self.reset(arm, seed=0)
-        return [float(self.glance()["val_loss"]), *self._first_steps(2, 0.0)]
+        return [float(self.spot_check()["val_loss"]), *self._first_steps(2, 0.0)]
 
     def rate_for(self, arm: Arm, step_size: float) -> float:
         """The power of ten at which the first updates move a weight by about `step_size` each."""
-        rate, updates = 1e-3, GLANCE
+        rate, updates = 1e-3, SPOT_CHECK
         for _ in range(6):
             self.reset(arm, seed=0)
             self._first_steps(updates * self.loop.inspector.batches_per_update, rate)

@@ -23,8 +23,8 @@ def _load(packed: bytes) -> None:
     _current[:] = [pool.Worker(packed)]
 
 
-def _advance(job: pool.Job | None) -> Any:
-    return _current[0].advance(job)
+def _advance(request: pool.WorkerRequest | None) -> Any:
+    return _current[0].advance(request)
 
 
 def gpus() -> list[str]:
@@ -45,9 +45,9 @@ class _Process:
             1, initializer=startup.start_worker, initargs=(os.getpid(), setup), env=environment
         )
 
-    def advance(self, job: pool.Job | None) -> concurrent.futures.Future[Any]:
+    def advance(self, request: pool.WorkerRequest | None) -> concurrent.futures.Future[Any]:
         try:
-            return self._pool.submit(_advance, job)
+            return self._pool.submit(_advance, request)
         except loky.BrokenProcessPool as death:
             (call := concurrent.futures.Future[Any]()).set_exception(death)
             return call

@@ -42,7 +42,7 @@ class Values:
 
     @classmethod
     def laid_out(cls, groups: Sequence[Sequence[Variable]]) -> "Values":
-        """One whose `holding` takes lists of values in the order of these variables."""
+        """An instance whose `holding` takes lists of values in the order of these variables."""
         locations = {
             id(variable): (variable, group, index)
             for group, members in enumerate(groups)
@@ -68,7 +68,7 @@ class Values:
             variable.assign(value)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
-        """Within it, the variables read as these values."""
+        """A scope in which the variables read as these values."""
         pairs = [
             (each, self.groups[group][index]) for each, group, index in self._locations.values()
         ]
@@ -131,7 +131,7 @@ def _tensorflow_reader(variables: Sequence[Variable]) -> Later:
 
 
 def layout_of(model: keras.Model) -> Values:
-    """Of the state that JAX's `train_function` takes and returns."""
+    """The order of the variables in the state that JAX's `train_function` takes and returns."""
     optimizer = getattr(model, "optimizer", None)
     groups = [model.trainable_variables, model.non_trainable_variables]
     return Values.laid_out(

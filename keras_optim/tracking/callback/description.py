@@ -30,7 +30,9 @@ def parameters(optimizer: keras.Optimizer, suffix: str = "") -> dict[str, str]:
     for each, member in zip(inner, suffixes(inner), strict=True):
         config = each.get_config()
         config.pop("name", None)
-        config.pop("wraps", None)  # A modifier's, which `algorithm` names.
+        config.pop(
+            "wraps", None
+        )  # A modifier's list of classes is left out, since `algorithm` names them.
         if "learning_rate" in config and isinstance(
             keras_internals.rate_source(each), keras.Variable
         ):

@@ -56,7 +56,9 @@ class FitFollower:
         model, self._batch = self._model, batch
         if self._is_minimizing:
             return
-        if self._losses is None:  # Not before now: a callback may have restored a checkpoint.
+        if (
+            self._losses is None
+        ):  # This waits for the first batch, because a callback may restore a checkpoint.
             recorder = self.session.recorder
             recorder.follow(structure.optimizers(model))
             # Without a count, `initial_epoch` says nothing about the steps done.
@@ -78,7 +80,7 @@ class FitFollower:
         was_armed, function, losses = self._is_armed, self._function, self._losses
         assert function is not None
         assert losses is not None
-        if not was_armed:  # Another logger put us back after the fit had failed.
+        if not was_armed:  # Another logger restored this wrapper after the fit had failed.
             return function(*arguments)
         self._disarm()
         self._has_stepped = True

@@ -21,7 +21,7 @@ _LONGEST_REST = 100
 
 
 class Followed:
-    """The counts are those after the last step that is settled.
+    """One optimizer that is logged. Its counts are those after the last step that was read.
 
     Args:
         prefix: Goes before the names that Keras' logs use too.
@@ -82,7 +82,7 @@ class Followed:
         return is_at_work and self.updates + coming >= self._next_measured
 
     def advance(self, values: dict[str, float], step: int, ran: int) -> None:
-        """After a call that ran this many batches, up to `step`."""
+        """Note the updates that a call made in this many batches, which ended at `step`."""
         batches, per_update = (
             int(values["batches"]) - self.batches,
             self.inspector.batches_per_update,

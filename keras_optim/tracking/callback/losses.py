@@ -69,7 +69,7 @@ class BatchLosses:
             logs["loss"] = keras.ops.divide_no_nan(total, state.of(mean.count))
 
     def after(self, state: Values, logs: Mapping[str, Any]) -> Callable[[list[float]], Losses]:
-        """What gives this step's losses later, from the values of `variables` after `restore`."""
+        """Returns a function that computes this step's losses from the values of `variables`."""
         before, watched_before = self._before, self._watched
         if self._means is None:
             with state.scope():

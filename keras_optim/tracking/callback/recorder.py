@@ -103,7 +103,7 @@ class Recorder:
         return any(each.updates for each in self.followed)
 
     def layer_names(self) -> list[str]:
-        """As they stand in the metrics' names, after the first slash."""
+        """The layers' names, as they appear in the metrics' names after the first slash."""
         active = (each for each in self.followed if each.updates)
         return [name + each.suffix for each in active for name in each.log.layers.names]
 
@@ -151,7 +151,7 @@ class Recorder:
             self._variables = variables
 
     def record_losses(self, losses: Mapping[str, float]) -> None:
-        """For a step of which nothing else is known."""
+        """Log the losses of a step that did not go through the model's `train_function`."""
         self._pending.append(_Pending(StepReport(lambda _: losses), [], list))
         self.settle()
 
@@ -206,7 +206,7 @@ class Recorder:
     def _add_totals(
         self, gradients: dict[int, float], changes: dict[int, float], are_named: bool
     ) -> None:
-        """Over all optimizers. One without a suffix has the plain names for itself."""
+        """Log the norms summed over all optimizers, unless one of them has the plain names."""
         for step, change in sorted(changes.items()):
             self._series.add_peak("update_norm_peak", math.sqrt(change), step)
             if are_named:

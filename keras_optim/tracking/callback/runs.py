@@ -24,7 +24,7 @@ class Run:
     fits: int = 0
     #: The step before each later fit that did not resume an earlier one, each with a comma.
     fit_starts: str = ""
-    #: The run's step less the optimizer's count, unless the last fit finished.
+    #: The run's step minus the optimizer's count, by which an unfinished fit is resumed.
     offset: int | None = None
     #: Whether MLflow's own callback writes to it too.
     is_shared: bool = False

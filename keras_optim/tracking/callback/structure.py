@@ -10,7 +10,7 @@ from keras_optim.state.owners import attributes
 
 class Candidate(NamedTuple):
     optimizer: keras.Optimizer
-    #: What its metrics and parameters end in.
+    #: The suffix of its metrics and parameters.
     suffix: str
     #: False for one that the model may merely hold, such as a compiled teacher's.
     is_certain: bool = True

@@ -19,11 +19,11 @@ _KEY = "keras_optim"
 
 
 class WatchedFunction:
-    """Called like the original. `packed` then holds what that step returned."""
+    """A `train_function` that also measures. After a call, `packed` holds the step's scalars."""
 
     @classmethod
     def of(cls, model: keras.Model) -> "WatchedFunction | None":
-        """None if the model's own function is to be used."""
+        """The model's measuring function, or None if its own `train_function` must be used."""
         original = model.train_function
         if (known := getattr(original, "keras_optim_watched", None)) is not None:
             return known

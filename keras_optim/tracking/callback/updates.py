@@ -41,7 +41,7 @@ class UpdateLog:
         self._last: tuple[Measurement, int, int] | None = None
 
     def add(self, update: Measurement, step: int, finished: int) -> None:
-        """For one of our optimizers. `finished` counts its updates before this one."""
+        """Log an update of one of our optimizers. `finished` counts its earlier updates."""
         series, suffix, (gradient, change, _) = self._series, self._suffix, update.totals
         series.add("gradient_norm" + suffix, norm := math.sqrt(gradient), step)
         series.add("update_norm" + suffix, math.sqrt(change) if update.is_accepted else 0.0, step)
@@ -96,7 +96,7 @@ class UpdateLog:
                 series.add_level(name + suffix, description.tidy(number), step)
 
     def add_sample(self, squares: np.ndarray, step: int, updates: int) -> None:
-        """For one of Keras' optimizers, from `Inspector.squares`."""
+        """Log a sampled update of one of Keras' optimizers, from `Inspector.squares`."""
         self._series.add("update_norm" + self._suffix, math.sqrt(squares[0].sum()), step)
         if updates >= self._next_by_layer:
             self._next_by_layer = sampling.next_by_layer(updates)

@@ -25,7 +25,7 @@ class Finding:
 
 
 def find(curves: Curves) -> list[Finding]:
-    """For one fit, in the order of their steps."""
+    """The findings for one fit, in the order of their steps."""
     diverging = _diverging(curves)
     # The later spikes and the dead layers of a run that has diverged are only its symptoms.
     spikes = _spikes(curves.between(-math.inf, diverging.step) if diverging else curves)

@@ -23,7 +23,7 @@ class Limits(NamedTuple):
 
 @dataclasses.dataclass
 class Batch:
-    """Sending it twice stores it once."""
+    """One request to the store. It is safe to send twice."""
 
     run_id: str
     points: Sequence[Point] = ()

@@ -13,7 +13,7 @@ from mlflow.tracking._tracking_service import utils as tracking_service
 
 
 def backend_of(client: mlflow.MlflowClient) -> Any:
-    """The client's own writes copy every point, and print the URI with its password."""
+    """The store behind a client. The client's writes copy every point, and print the password."""
     return client._tracking_client.store
 
 
@@ -70,7 +70,7 @@ def note_last_active(run_id: str) -> None:
 
 
 def stop_system_metrics(run_id: str, wait: bool) -> None:
-    """Their last write would wait out an outage for minutes."""
+    """Stop MLflow's system metrics without their last write, which hangs in an outage."""
     if monitor := fluent.run_id_to_system_metrics_monitor.pop(run_id, None):
         (thread := threading.Thread(target=monitor.finish, daemon=True)).start()
         thread.join(10 if wait else 0)

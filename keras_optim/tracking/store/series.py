@@ -65,7 +65,10 @@ class Series:
                 self.add(f"{key}/{index}" if array.size > 1 else str(key), float(number), step)
 
     def add_level(self, key: str, value: float, step: int) -> None:
-        """Add a value that often stays the same. A flat stretch keeps only its two ends."""
+        """Add a value that often stays the same.
+
+        Of a run of equal values, only the first and the last are stored.
+        """
         level, start, end = self._levels.get(key, (None, step, step))
         if value != level:
             if level is not None and end > start:

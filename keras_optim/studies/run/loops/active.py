@@ -4,4 +4,7 @@ import importlib
 
 import keras
 
-Loop = importlib.import_module(f"keras_optim.studies.run.loops.{keras.config.backend()}").Loop
+_NAMES = {"jax": "JaxLoop", "tensorflow": "TensorFlowLoop", "torch": "TorchLoop"}
+_BACKEND = keras.config.backend()
+
+Loop = getattr(importlib.import_module(f"{__package__}.{_BACKEND}"), _NAMES[_BACKEND])

@@ -18,18 +18,18 @@ BLOCK = 256
 
 
 class Block(NamedTuple):
-    """The first `lines` of `matrix`, each the row numbers of a batch in `data`.
+    """Several batches: each of the first `steps` rows of `matrix` lists one batch's rows of `data`.
 
     The matrix is padded, so that one compiled program serves any number of them.
     """
 
     data: Any
     matrix: np.ndarray
-    lines: int
+    steps: int
 
 
 class Steps(NamedTuple):
-    """A line for each step that was taken."""
+    """The results of some steps, with a row for each."""
 
     #: The batch's own loss, the optimizer's count of batches, and any metrics' variables.
     results: np.ndarray
@@ -74,7 +74,7 @@ class BaseLoop(ABC):
 
     @abstractmethod
     def train_block(self, block: Block, observed: np.ndarray, rates: Tensor) -> Steps:
-        """`observed` has a flag for each line of the matrix."""
+        """`observed` has a flag for each row of the matrix."""
 
     @abstractmethod
     def train_batches(self, batches: Iterable[Any], observed: np.ndarray, rates: Tensor) -> Steps:
@@ -86,7 +86,7 @@ class BaseLoop(ABC):
 
     @abstractmethod
     def test_batches(self, batches: Iterable[Any]) -> dict[str, Tensor]:
-        """Likewise."""
+        """What `model.evaluate` returns for these batches of a stream."""
 
     def reseed(self, seed: int) -> None:  # noqa: B027
         """Restart any random state that lives outside the model's variables."""

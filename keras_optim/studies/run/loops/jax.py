@@ -32,7 +32,7 @@ def _write(groups: list[list[Variable]], state: Any) -> None:
             variable.assign(value)
 
 
-class Loop(BaseLoop):
+class JaxLoop(BaseLoop):
     def __init__(self, model: keras.Model, problem: Problem) -> None:
         super().__init__(model, problem)
         self._groups = [
@@ -85,20 +85,22 @@ class Loop(BaseLoop):
     def _train_steps(self, state: Any, block: Block, observed: Tensor, rates: Tensor) -> Any:
         nothing = jnp.zeros(self.inspector.width, "float32")
 
-        def step(line: Tensor, carried: Any) -> Any:
+        def step(index: Tensor, carried: Any) -> Any:
             state, table = carried
             starts = self._before(state)
-            state, result = self._train_step(state, _rows(block.data, block.matrix[line]), rates)
-            seen = jax.lax.cond(observed[line], lambda: self._after(state, starts), lambda: nothing)
-            return state, table.at[line].set(jnp.concatenate([result, seen]))
+            state, result = self._train_step(state, _rows(block.data, block.matrix[index]), rates)
+            seen = jax.lax.cond(
+                observed[index], lambda: self._after(state, starts), lambda: nothing
+            )
+            return state, table.at[index].set(jnp.concatenate([result, seen]))
 
         table = jnp.zeros((len(observed), self.width + len(nothing)), "float32")
-        return jax.lax.fori_loop(0, block.lines, step, (state, table))
+        return jax.lax.fori_loop(0, block.steps, step, (state, table))
 
     def train_block(self, block: Block, observed: np.ndarray, rates: Tensor) -> Steps:
         state, table = self._train_block(_read(self._groups), block, observed, rates)
         _write(self._groups, state)
-        return Steps(*np.hsplit(np.asarray(table)[: block.lines], [self.width]))
+        return Steps(*np.hsplit(np.asarray(table)[: block.steps], [self.width]))
 
     def train_batches(self, batches: Iterable[Any], observed: np.ndarray, rates: Tensor) -> Steps:
         state, results, seen = _read(self._groups), list[Tensor](), {}
@@ -125,12 +127,12 @@ class Loop(BaseLoop):
     def _test_steps(self, weights: Any, carried: Any, block: Block) -> Any:
         one = jax.jit(self._test_step)  # So that it is traced once.
 
-        def step(line: Tensor, both: Any) -> Any:
-            return one(weights, both[0], _rows(block.data, block.matrix[line]))
+        def step(index: Tensor, both: Any) -> Any:
+            return one(weights, both[0], _rows(block.data, block.matrix[index]))
 
         _, logs = jax.eval_shape(lambda: step(0, (carried, None)))
         blank = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), logs)
-        return jax.lax.fori_loop(0, block.lines, step, (carried, blank))
+        return jax.lax.fori_loop(0, block.steps, step, (carried, blank))
 
     def _test(self, function: Any, items: Iterable[Any]) -> dict[str, Tensor]:
         weights, noise = _read(self._groups[:2]), [self._groups[1][p] for p in self._noise_places]

@@ -18,7 +18,7 @@ def _rows(data: Any, rows: Tensor) -> Any:
     return map_arrays(lambda tensor: tf.gather(tensor, rows), data)
 
 
-class Loop(BaseLoop):
+class TensorFlowLoop(BaseLoop):
     def __init__(self, model: keras.Model, problem: Problem) -> None:
         super().__init__(model, problem)
         self._train_step = tf.function(model.train_step, reduce_retracing=True)
@@ -47,25 +47,25 @@ class Loop(BaseLoop):
         return tf.concat([tf.reshape(tf.cast(part, tf.float32), [-1]) for part in parts], 0)
 
     def _train_steps(self, block: Block, observed: Tensor, rates: Tensor) -> Tensor:
-        def step(line: Tensor, table: Any) -> Any:
+        def step(index: Tensor, table: Any) -> Any:
             starts = self.inspector.starts()
-            result = self._step(_rows(block.data, tf.gather(block.matrix, line)), rates)
+            result = self._step(_rows(block.data, tf.gather(block.matrix, index)), rates)
             nothing = tf.zeros(self.inspector.width)
             seen = backend.choose(
-                tf.gather(observed, line), lambda: self._after(starts), lambda: nothing
+                tf.gather(observed, index), lambda: self._after(starts), lambda: nothing
             )
-            return line + 1, table.write(line, tf.concat([result, seen], 0))
+            return index + 1, table.write(index, tf.concat([result, seen], 0))
 
         width = self.width + self.inspector.width
         table = tf.TensorArray(tf.float32, tf.size(observed), element_shape=[width])
         _, table = tf.while_loop(
-            lambda line, _: line < block.lines, step, (0, table), parallel_iterations=1
+            lambda index, _: index < block.steps, step, (0, table), parallel_iterations=1
         )
         return table.stack()
 
     def train_block(self, block: Block, observed: np.ndarray, rates: Tensor) -> Steps:
         table = self._train_block(_as_tensors(block), tf.constant(observed), rates)
-        return Steps(*np.hsplit(table.numpy()[: block.lines], [self.width]))
+        return Steps(*np.hsplit(table.numpy()[: block.steps], [self.width]))
 
     def train_batches(self, batches: Iterable[Any], observed: np.ndarray, rates: Tensor) -> Steps:
         results, seen = [], {}
@@ -77,16 +77,16 @@ class Loop(BaseLoop):
         return self.gathered(results, seen)
 
     def _test_steps(self, block: Block) -> dict[str, Tensor]:
-        def logs(line: Tensor) -> dict[str, Tensor]:
-            return self._test_step(_rows(block.data, tf.gather(block.matrix, line)))
+        def logs(index: Tensor) -> dict[str, Tensor]:
+            return self._test_step(_rows(block.data, tf.gather(block.matrix, index)))
 
-        def step(line: Tensor) -> tuple[Tensor]:
-            logs(line)
-            return (line + 1,)
+        def step(index: Tensor) -> tuple[Tensor]:
+            logs(index)
+            return (index + 1,)
 
         # All batches but the last, whose logs are the result.
         [last] = tf.while_loop(
-            lambda line: line < block.lines - 1, step, (0,), parallel_iterations=1
+            lambda index: index < block.steps - 1, step, (0,), parallel_iterations=1
         )
         return logs(last)
 
@@ -106,4 +106,4 @@ class Loop(BaseLoop):
 
 def _as_tensors(block: Block) -> Block:
     """A Python number would be traced anew for each value."""
-    return Block(block.data, tf.constant(block.matrix), tf.constant(block.lines))
+    return Block(block.data, tf.constant(block.matrix), tf.constant(block.steps))

@@ -15,11 +15,11 @@ from keras_optim.studies.run.loops.base import BaseLoop, Block, Steps, to_numpy
 
 
 def _batches(block: Block) -> Iterator[Any]:
-    for rows in keras.ops.convert_to_tensor(block.matrix[: block.lines]):
+    for rows in keras.ops.convert_to_tensor(block.matrix[: block.steps]):
         yield map_arrays(lambda tensor, rows=rows: tensor[rows], block.data)
 
 
-class Loop(BaseLoop):
+class TorchLoop(BaseLoop):
     @staticmethod
     def convert(leaf: Any) -> Any:
         return keras.ops.convert_to_tensor(leaf if torch.is_tensor(leaf) else to_numpy(leaf))

@@ -1,5 +1,7 @@
 """Matrix rules on singular, tiny, huge and non-finite gradients."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -70,3 +72,18 @@ def test_muon_without_epsilon_survives_a_momentum_that_fades_away():
     for factor in [1] + [0] * 160:
         step([tensor(factor * np.arange(24).reshape(6, 4))])
     assert abs(array(variable)).max() < 2
+
+
+@pytest.mark.backend("jax")
+def test_no_stack_is_factorised_at_once_on_a_cpu_where_that_can_deadlock():
+    import jax
+
+    optimizer, weights = SOAP(), [weight(np.ones((6, 4))) for _ in range(3)]
+    optimizer.build(weights)
+    values = [each.value for each in weights]
+    traced = jax.jit(optimizer.stateless_apply).trace(
+        [v.value for v in optimizer.variables], values, values
+    )
+    program = traced.lower(lowering_platforms=("cpu",)).as_text()
+    shapes = re.findall(r"custom_call @lapack_.* : \(tensor<(\w+)>", program)
+    assert set(shapes) == {"6x6xf32", "4x4xf32"}

@@ -13,6 +13,21 @@ from keras_optim.lowering.arrays import Arrays, Tensor
 _ONE_ELEMENT = jax.lax.GatherDimensionNumbers((), (0,), (0,))
 
 
+def _factorise(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """On a CPU, one matrix at a time.
+
+    For a stack, jaxlib blocks one of XLA's threads until the others have done the work. When every
+    thread has taken a stack, they all wait forever.
+    """
+
+    def in_turn(stack: Tensor) -> Tensor:
+        return jax.lax.map(function, stack.reshape(-1, *stack.shape[-2:])).reshape(stack.shape)
+
+    if x.ndim == 2 or not isinstance(x, jax.core.Tracer):
+        return function(x)
+    return jax.lax.platform_dependent(x, cpu=in_turn, default=function)
+
+
 class JaxArrays(Arrays):
     def barrier(self, tensors: Any) -> Any:
         return jax.lax.optimization_barrier(tensors)
@@ -49,6 +64,12 @@ class JaxArrays(Arrays):
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")
+
+    def eigh(self, x: Tensor) -> Tensor:
+        return _factorise(super().eigh, x)
+
+    def qr(self, x: Tensor) -> Tensor:
+        return _factorise(super().qr, x)
 
     def choose(
         self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]

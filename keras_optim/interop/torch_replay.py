@@ -1,7 +1,6 @@
 """Replaying the PyTorch operations of a model's step, without the time that Keras adds to each."""
 
 import collections
-import contextlib
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -10,6 +9,8 @@ import keras
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from keras_optim.interop import keras_internals
+
 #: A step is recorded when this many batches of one shape have come, since recording takes a while.
 RECORD_AFTER = 30
 _MOST_SHAPES = 8
@@ -17,18 +18,17 @@ _MOST_SHAPES = 8
 
 def is_all_keras(model: keras.Model, compile_arguments: Any) -> bool:
     """Whether a step runs no Python of the user's, which a recording would run only once."""
-    layers = [each for each in model.modules() if isinstance(each, keras.Layer)]
-    parts = [model, *layers, *keras.tree.flatten(compile_arguments)]
-    parts += [value for each in parts for value in getattr(each, "__dict__", {}).values()]
+    layers = keras_internals.all_layers(model)
+    parts = [*layers, *keras.tree.flatten(compile_arguments), *model.metrics]
+    parts += [each for layer in layers for each in getattr(layer, "operations", ())]
     parts += [weight.regularizer for weight in model.weights]
-    foreign = (
-        each
-        for each in parts
-        if callable(each) and not isinstance(each, keras.Variable | contextlib.ContextDecorator)
-        if not str(getattr(each, "__module__", "")).startswith("keras.src.")
-    )
+    # An activation or the function of a `Lambda` is an attribute.
+    parts += [value for each in parts for value in getattr(each, "__dict__", {}).values()]
+    modules = (str(getattr(each, "__module__", "")) for each in parts if callable(each))
     is_eager = not (model.jit_compile or model.run_eagerly)
-    return is_eager and next(foreign, None) is None
+    return is_eager and all(
+        name.startswith(("keras.src.", "torch.nn.modules.container")) for name in modules
+    )
 
 
 class Replay:

@@ -58,9 +58,8 @@ def minimize(
     _check_model(model)
     batches, validation = read_batches(x, y, sample_weight, batch_size), []
     if validation_data is not None:
-        validation = read_batches(
-            *keras.utils.unpack_x_y_sample_weight(validation_data), batch_size
-        )
+        inputs, targets, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
+        validation = read_batches(inputs, targets, weights, batch_size)
     # This builds the model and its loss, and shows any mismatch with the data.
     keras_internals.loss_of(model, *batches[0].map(keras.ops.convert_to_tensor))
     _check_weights(model)
@@ -151,7 +150,9 @@ def _check_weights(model: keras.Model) -> None:
                 "Put a penalty into the loss, or build the constraint into the layer's formula."
             )
     layers = keras_internals.all_layers(model)
-    if names := [x.name for x in layers if isinstance(x, _TRAINING_ONLY) and getattr(x, "rate", 1)]:
+    if names := [
+        x.name for x in layers if isinstance(x, _TRAINING_ONLY) and getattr(x, "rate", 1) > 0
+    ]:
         warnings.warn(
             f"`minimize` runs {', '.join(names[:3])}{' and others' * (len(names) > 3)} as "
             "`evaluate` does, so that the loss is fixed: dropout and noise are off, and batch "

@@ -18,11 +18,15 @@ def split() -> tuple[Split, Split]:
     return (images[:1500], labels[:1500]), (images[1500:], labels[1500:])
 
 
+def _autoencoder(hidden: int = 128, latent: int = 8) -> keras.Model:
+    return VariationalAutoencoder(pixels=64, hidden=hidden, latent=latent)
+
+
 def digits_vae() -> Problem:
     (train, _), (validation, _) = split()
     return Problem(
         name="digits-vae",
-        build_model=lambda hidden=128, latent=8: VariationalAutoencoder(64, hidden, latent),
+        build_model=_autoencoder,
         loss=VariationalAutoencoder.reconstruction_loss,
         train=(train, train),
         validation=(validation, validation),

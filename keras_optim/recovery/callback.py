@@ -57,7 +57,7 @@ class Recover(keras.callbacks.Callback):
         self.stop_reason: str | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self.model
+        model: Any = self.model
         if (
             model.built
             and model.optimizer

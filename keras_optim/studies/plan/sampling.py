@@ -26,7 +26,7 @@ class Sampler:
         self._distributions: dict[str, Any] = {
             name: FloatDistribution(values.position(values.low), values.position(values.high))
             if isinstance(values, Range)
-            else CategoricalDistribution(range(len(values)))  # type: ignore[arg-type]
+            else CategoricalDistribution(range(len(values)))
             for name, values in space.items()
         }
         optuna.logging.set_verbosity(optuna.logging.WARNING)

@@ -100,7 +100,7 @@ class FitFollower:
             if not is_stateless:  # On JAX, Keras still has the state as it was.
                 losses.restore(state, {})
             raise
-        state.packed = watched and watched.packed
+        state.packed = watched.packed if watched else None
         later = losses.after(state, logs or {})
         losses.restore(state, logs)
         recorder.record(

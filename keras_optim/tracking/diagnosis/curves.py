@@ -74,14 +74,13 @@ class Curves:
             }
             for wanted in ("update_ratio", "gradient_norm")
         )
-        totals = (
+        gradient, update, skipped = (
             metrics.get(x, Curve()) for x in ("gradient_norm", "update_norm", "skipped_updates")
         )
         # Each of several optimizers has a `gradient_norm/<name>` too, but no ratio.
         gradients = {name: x for name, x in gradients.items() if name in ratios or name in layers}
-        return cls(
-            {"loss": losses["loss"]} if "loss" in losses else losses, *totals, gradients, ratios
-        )  # type: ignore[call-arg, arg-type]
+        losses = {"loss": losses["loss"]} if "loss" in losses else losses
+        return cls(losses, gradient, update, skipped, gradients, ratios)
 
     @property
     def loss(self) -> Curve:

@@ -59,7 +59,7 @@ class _Figure:
         style = "font: 12px sans-serif; background: white"
         self._root = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", style=style)
 
-    def _add(self, tag: str, text: str | None = None, **attributes: Any) -> None:
+    def _add(self, tag: str, text: str | None = None, /, **attributes: Any) -> None:
         named = {name.replace("_", "-"): str(value) for name, value in attributes.items()}
         ElementTree.SubElement(self._root, tag, named).text = text
 

@@ -30,9 +30,9 @@ test:
 test-tensorflow test-jax test-torch: test-%: $(VENV)/.installed-dev
 	KERAS_BACKEND=$* $(BIN)/python $(PYTEST) -m "not once"
 
-# The tests that don't depend on the backend.
+# The tests that don't depend on the backend. Eager PyTorch compiles the least.
 test-shared: $(VENV)/.installed-dev
-	KERAS_BACKEND=tensorflow $(BIN)/python $(PYTEST) -m once
+	OMP_NUM_THREADS=1 KERAS_BACKEND=torch $(BIN)/python $(PYTEST) -m once
 
 # The generated GPU kernels, run on the CPU by Triton's interpreter.
 test-triton: $(VENV)/.installed-dev

@@ -8,7 +8,7 @@ from keras_optim import studies
 experiment = Experiment(__file__, __doc__, **real_problems.LARGE_FLAGS)
 if experiment.flags.large:
     problem = real_problems.large_transformer(experiment)
-    options = {"modes": ["both", "none"], "schedules": "linear", "warmup": 80, "seeds": 3}
+    options = {"modes": ["both", "none"], "schedules": "linear", "warmup": 60, "seeds": 3}
 else:
     problem, rates = "digits-vae", [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1]
     options = {"controls": True, "learning_rates": rates, "seeds": 5}

@@ -140,7 +140,8 @@ def _labelled(cells):
     for column in table:
         if len(rows := table.index[table[column] == ""]):
             raise UnreadableError(f"row {rows[0]} has no {column}. Complete it or delete it.")
-    if len(rows := table.index[~table["label"].duplicated(keep=False)]):
+    is_total = ~table["label"].duplicated(keep=False) & ~table["text"].str.contains(r"[^\W\d]")
+    if len(rows := table.index[is_total]):
         raise UnreadableError(_alone(rows[0], table["label"][rows[0]]))
     if table["label"].nunique() < 2:
         raise UnreadableError("it needs two classes or more.")
@@ -150,7 +151,7 @@ def _labelled(cells):
 def _alone(row, label):
     return (
         f"row {row} alone has the label '{label}'. Delete it if it is a title or a total. If it is "
-        "a header, call the columns `label` and `text`. A class needs two rows or more."
+        "a header, call the columns `label` and `text`. If it is data, move it down."
     )
 
 
@@ -184,7 +185,8 @@ def _without_headings(table):
     for row, label, text in above.tail(1).itertuples():
         is_header = label in LABEL_NAMES or text.casefold() in TEXT_NAMES
         is_repeated = (table[["label", "text"]] == (label, text)).all(axis=1).sum() > 1
-        if label and text and not (is_header or is_repeated):
+        is_title = row + 1 not in table.index  # An empty row follows it.
+        if label and text and not (is_header or is_repeated or is_title):
             raise UnreadableError(_alone(row, label))
     # Files that were joined repeat their header.
     is_heading = pd.MultiIndex.from_frame(data).isin(pd.MultiIndex.from_frame(above))

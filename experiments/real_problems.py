@@ -26,7 +26,7 @@ def transformer(experiment):
 
 def large_transformer(experiment):
     sizes = (
-        {"width": 64, "depth": 1, "context": 8, "batch_size": 2, "steps": 80}
+        {"width": 64, "depth": 1, "context": 8, "batch_size": 2, "steps": 60}
         if experiment.quick
         else {}
     )

@@ -11,7 +11,7 @@ from keras.optimizers import schedules
 from keras.optimizers.schedules import LearningRateSchedule as Schedule
 
 from keras_optim import checks
-from keras_optim.state.schedule import Scheduled, check_rate
+from keras_optim.state import schedule
 
 _register = keras.saving.register_keras_serializable("keras_optim")
 
@@ -78,15 +78,15 @@ def _epoch(steps_per_epoch: int | None) -> int:
     return 1 if steps_per_epoch is None else checks.integer("steps_per_epoch", steps_per_epoch)
 
 
-def _in_epochs(schedule: Schedule, steps_per_epoch: int | None) -> Schedule:
-    return schedule if steps_per_epoch is None else Recount(schedule, per=_epoch(steps_per_epoch))
+def _in_epochs(rate: Schedule, steps_per_epoch: int | None) -> Schedule:
+    return rate if steps_per_epoch is None else Recount(rate, per=_epoch(steps_per_epoch))
 
 
 class _Derived(Schedule):
     """A schedule made from a number or another schedule, and from the settings in its config."""
 
     def __init__(self, learning_rate: Any, **settings: Any) -> None:
-        self.learning_rate = check_rate(learning_rate)
+        self.learning_rate = schedule.check_rate(learning_rate)
         self.settings = settings
         self.base = _as_function(self.learning_rate)
 
@@ -101,7 +101,9 @@ class _Derived(Schedule):
 
 def _as_function(source: Any) -> Callable[[Any], Any]:
     """Made once, since `torch.compile` can't follow the look at a function's signature."""
-    return Scheduled(source).at if callable(source) else functools.partial(_constant, source)
+    return (
+        schedule.Scheduled(source).at if callable(source) else functools.partial(_constant, source)
+    )
 
 
 def _constant(value: float, _step: Any) -> float:

@@ -1,5 +1,7 @@
 """The text of the built-in language models, as arrays of tokens."""
 
+import codecs
+import contextlib
 import functools
 import io
 import sysconfig
@@ -7,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data import topics
 
-import charset_normalizer
 import numpy as np
 import sentencepiece
 
@@ -98,10 +99,9 @@ def _passages(folder: str | Path | None) -> Iterator[str]:
 def _text_of(file: Path) -> str:
     """Empty for a file that is no text."""
     content = file.read_bytes()
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = str(
-            charset_normalizer.from_bytes(content, cp_isolation=["utf_16", "cp1252"]).best() or ""
-        )
+    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = ""
+    for encoding in ["utf-16"] if is_utf_16 else ["utf-8-sig", "cp1252"]:
+        with contextlib.suppress(UnicodeDecodeError):
+            text = text or content.decode(encoding)
     return "" if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")

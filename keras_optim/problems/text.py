@@ -15,10 +15,10 @@ from keras_optim.studies.plan.problem import Problem
 
 _SIZES = {
     "small": {"width": 48, "depth": 2, "context": 32, "batch_size": 32, "steps": 600},
-    "large": {"width": 384, "depth": 6, "context": 256, "batch_size": 32, "steps": 800},
+    "large": {"width": 384, "depth": 6, "context": 256, "batch_size": 32, "steps": 600},
 }
 _HEAD_WIDTHS = {"small": 16, "large": 64}
-_STEPS_PER_EPOCH = {"small": 20, "large": 40}
+_STEPS_PER_EPOCH = {"small": 20, "large": 30}
 _SUBWORDS = 8192
 _VALIDATION_WINDOWS = 256
 
@@ -66,7 +66,7 @@ def text_transformer(
 
     Args:
         width, depth, context, batch_size, steps: In place of the size's own: 48, 2, 32, 32 and
-            600 for the small one, and 384, 6, 256, 32 and 800 for the large one.
+            600 for the small one, and 384, 6, 256, 32 and 600 for the large one.
         size: "small" has 67,000 weights, and predicts the characters of Python's language
             reference. "large" has 17 million, predicts 8,192 subwords, and sees none twice.
         folder: For the large size, a folder of text files to use in place of Python's source.

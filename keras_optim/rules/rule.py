@@ -40,7 +40,10 @@ class Slot:
 
 
 class Weight(NamedTuple):
-    """What is known of a weight before it is read."""
+    """What is known of a weight before it is read.
+
+    `layer_matrix` is how its layer sees it, even if the optimizer treats it as a vector.
+    """
 
     shape: Shape
     #: None for a bias or a gain, and for an optimizer that is not a `MatrixOptimizer`.
@@ -58,7 +61,7 @@ class Step:
     option by its name, the kept scalars, the `totals`, and what `carry` and `prepare` returned.
     Where one weight is at hand, `weight` is its value after any decoupled decay, `matrix` is its
     `Matrix`, `is_first` says whether it has not been updated before, and `on_accelerator`
-    whether it is on another device than a CPU.
+    whether it is on another device than a CPU. The tracer makes it, from a dict of those `values`.
     """
 
     def __init__(self, values: Scalars) -> None:

@@ -12,8 +12,6 @@ from keras_optim.studies.plan.arms import SCHEDULES
 from keras_optim.studies.plan.design import Trial
 from tests.tracked.support import QUIET, linear_problem
 
-pytestmark = pytest.mark.once
-
 
 def in_other_units(factor):
     class Rescaled(keras_optim.SGD):
@@ -26,6 +24,7 @@ def in_other_units(factor):
 @pytest.mark.parametrize(
     "rates", [None, [1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1]], ids=["search", "grid"]
 )
+@pytest.mark.backend("tensorflow")
 def test_a_copy_in_other_units_is_not_called_different(store, rates):
     arms = {"sgd": "sgd", **{f"×{n}": in_other_units(n) for n in (1.7, 1000)}}
     problem = linear_problem(batch_size=None, epochs=2)
@@ -39,6 +38,7 @@ def test_a_copy_in_other_units_is_not_called_different(store, rates):
         assert_allclose(ratios, [1.7, 1000], rtol=0.3)
 
 
+@pytest.mark.once
 def test_the_search_finds_the_rate_whatever_the_scale_of_the_loss(store):
     def best(scale):
         problem = linear_problem(loss=lambda y, out: scale * (y - out) ** 2, batch_size=None)
@@ -52,6 +52,7 @@ def test_the_search_finds_the_rate_whatever_the_scale_of_the_loss(store):
 
 
 @pytest.mark.oldest
+@pytest.mark.once
 def test_any_metric_can_judge_and_collapse_is_counted(store):
     options = {
         "learning_rates": [1e-7, 0.01, 0.3, 10],
@@ -75,12 +76,14 @@ def test_any_metric_can_judge_and_collapse_is_counted(store):
     assert (table["seconds_per_step"] > 0).all()
 
 
+@pytest.mark.once
 def test_a_metric_of_unknown_direction_needs_a_mode(store):
     problem = linear_problem(metrics=[keras.metrics.MeanMetricWrapper(lambda y, out: out, "odd")])
     with pytest.raises(studies.StudyError, match="`mode` is 'min' or 'max'"):
         studies.ablate(problem, monitor="val_odd", **QUIET)
 
 
+@pytest.mark.once
 def test_settings_are_tuned_within_arms_on_equal_budgets(store):
     tune = {"weight_decay": [30, 10, 0], "adam": {"beta_2": [0.9, 0.99], "warmup": [0, 2]}}
     result = studies.compare(
@@ -92,11 +95,13 @@ def test_settings_are_tuned_within_arms_on_equal_budgets(store):
     assert result.best_optimizer().weight_decay == 0
 
 
+@pytest.mark.once
 def test_modes_can_be_picked():
     plan = studies.ablate(linear_problem(), modes=["none", "both"], dry_run=True)
     assert list(plan.arms) == ["none", "both"]
 
 
+@pytest.mark.once
 def test_the_recommended_optimizer_and_its_code_follow_the_studys_rates(store, monkeypatch):
     own = keras.optimizers.schedules.CosineDecay(0.0, 8, warmup_target=5.0, warmup_steps=4)
     decayed = keras_optim.AdamW(weight_decay=0.1)

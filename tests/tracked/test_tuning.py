@@ -30,8 +30,15 @@ def without_figures(monkeypatch):
     monkeypatch.setattr("keras_optim.studies.report.files.png", lambda _: b"")
 
 
+class Jittery(keras_optim.SGD):
+    """Adds a little noise that is as likely to help as to harm."""
+
+    def rescale(self, change, weight, step):
+        return change + 1e-3 * (1e4 * weight - keras_optim.ops.floor(1e4 * weight) - 0.5)
+
+
 def test_seeds_go_only_to_comparisons_that_are_open(store):
-    contenders = {"sgd": "sgd", "same": "sgd", "close": "sgd:clipvalue=2"}
+    contenders = {"sgd": "sgd", "same": "sgd", "close": Jittery()}
     result = studies.compare(contenders, linear_problem(), learning_rates=0.2, margin=1e-9, **QUIET)
     assert dict(result.table["seeds"]) == {"sgd": 10, "same": 3, "close": 10}
     assert list(result.table["outcome"][1:]) == ["equal", "inconclusive"]

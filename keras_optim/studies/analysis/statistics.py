@@ -59,7 +59,7 @@ class PairedDifference(NamedTuple):
         spread = max(np.std(self.differences, ddof=1), self.grain / math.sqrt(6))
         noise = _half_width(spread, seeds, self.error_rate)
         return [
-            np.hypot(np.hypot(noise, finer * shortfall), max(side * self.optimism, 0) / seeds)
+            np.hypot(noise, finer * shortfall) + max(side * self.optimism, 0) / seeds
             for side, shortfall in zip((-1, 1), self.shortfalls, strict=True)
         ]
 

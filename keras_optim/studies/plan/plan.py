@@ -26,16 +26,21 @@ def check_run(rates: int, steps: int) -> None:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """A `design` of arms × settings × rates × seeds on one problem. `dry_run=True` returns one."""
+    """A `design` of arms × settings × rates × seeds on one problem. `dry_run=True` returns one.
+
+    Attributes:
+        arms: Each arm as it was given.
+        spaces: What is tuned within each arm, in at most `budget` settings.
+        prunes: Whether hopeless runs are stopped.
+        values: Those of each arm's settings so far.
+    """
 
     design: Design
     problem: Problem
-    #: Each arm as it was given, what is tuned within it, and the most settings that it tries.
     arms: dict[str, Arm]
     spaces: dict[str, settings.Space]
     budget: int
     prunes: bool
-    #: The values of each arm's settings so far, as they were given.
     values: dict[str, list[dict[str, Any]]]
 
     def problem_values(self, arm: str, values: Mapping[str, Any]) -> dict[str, Any]:

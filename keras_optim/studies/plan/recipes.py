@@ -85,7 +85,9 @@ def _public_name(cls: type) -> str:
         "keras.optimizers": keras.optimizers,
         "keras.optimizers.schedules": keras.optimizers.schedules,
     }
-    homes = [name for name, place in places.items() if getattr(place, cls.__name__, None) is cls]
+    # On PyTorch, Keras' optimizers are private subclasses that have their base's name.
+    public = cls.__mro__ if cls.__module__.startswith("keras.src.") else (cls,)
+    homes = [name for name, place in places.items() if getattr(place, cls.__name__, None) in public]
     return ".".join([*homes[:1], cls.__name__])
 
 

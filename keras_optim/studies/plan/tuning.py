@@ -46,7 +46,8 @@ def choose(scores: Scores) -> Choice | None:
     best = usable[totals.argmin()]
     # Scoring each seed at the candidate that the other seeds chose can't look too good.
     held_out = table[(totals[:, None] - table).argmin(axis=0), np.arange(seeds)]
-    optimism = max(held_out.sum() - totals.min(), 0) if seeds > 1 else 0
+    # Between two finalists the luck is small, and its estimate would be mostly noise.
+    optimism = max(held_out.sum() - totals.min(), 0) if seeds > 1 and len(usable) > 2 else 0
     curve = RateCurve.around(best, scores)
     return Choice(best, scores[best], optimism, max(curve.gain(-1), curve.gain(1)), curve.edge)
 

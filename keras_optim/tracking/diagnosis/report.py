@@ -25,6 +25,7 @@ class Diagnosis:
     """Printing it gives the findings as text.
 
     Attributes:
+        curves: The logged metrics that it went by.
         findings: In the order of their steps. Each has `kind`, `step`, `layer` and `text`.
     """
 

@@ -1,4 +1,4 @@
-"""Saves an optimizer's state, and carries out what `decision` says about loading it."""
+"""Saves an optimizer's state, and loads it if the checks in decision.py allow."""
 
 import json
 import warnings
@@ -32,7 +32,7 @@ class Accepted(NamedTuple):
 
     saved: Checkpoint
     resumption: decision.Resumption
-    #: Where in its file it was. Empty if no model was loaded with it.
+    #: The optimizer's path within the model's file. Empty if it was loaded alone.
     path: str
     #: The values that loading replaces.
     replaced: dict[str, Any]
@@ -41,7 +41,7 @@ class Accepted(NamedTuple):
 class Loader:
     """Saves and loads state. `identity` gives the algorithm's name and its plain arguments."""
 
-    #: The rate and the live options as they were constructed, which decide whether state resumes.
+    #: The rate and the numeric options as constructed. They decide whether state resumes.
     constructed: dict[str, Any]
 
     def __init__(
@@ -114,7 +114,12 @@ class Loader:
             k: v for k, v in engine.settings.values.items() if k in outcome.values
         }
         accepted = Accepted(saved, outcome, path, before)
+        # An old file may bring back a former default that decides the shapes of the slots.
         reshapes = engine.state and outcome.values.keys() & self.former_defaults.keys()
+        if reshapes and self._has_stepped:  # Its state is about to go, so look before that.
+            shapes = [list(each.weight.shape) for each in engine.built_stepper().state.parameters]
+            if shapes != [list(each["shape"]) for each in saved.header["weights"]]:
+                self._refuse("it is for other weights")
         build_again = unbuild() if reshapes else None
         if state := engine.state:
             weights = [(each.weight, each.spec, each.membership) for each in state.parameters]
@@ -166,7 +171,7 @@ class Loader:
         self.waiting = None
         if not (is_own or saved.version == 1):
             return
-        # A config lists weights by names that another process may have given to others.
+        # Layer names can differ between processes, so groups and exclusions come from the file.
         for parameter, index in zip(state.parameters, indices, strict=True):
             if index is not None:
                 group, decays = saved.membership(index)
@@ -211,7 +216,7 @@ class Loader:
 
 
 def _are_weights_loaded(path: str) -> bool:
-    """Keras loads a model's layers before its `optimizer`, but other attributes by name."""
+    """Whether Keras has loaded the model's weights by the time it loads this optimizer."""
     return "optimizer" in path.split("/")
 
 

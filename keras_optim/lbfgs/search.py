@@ -98,6 +98,6 @@ class Search:
             "This is a local minimum, or a kink such as ReLU's. For a lower loss, try other "
             "starting weights or a smooth activation."
             if dtype == "float64"
-            else "For a lower loss, try float64, or a smooth activation in place of ReLU."
+            else "For a lower loss, try float64. If the model has ReLUs, try a smooth activation."
         )
         return f"{start} it converged: no step lowers the loss in {dtype}. {advice}"

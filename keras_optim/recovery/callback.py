@@ -168,7 +168,10 @@ class Recover(keras.callbacks.Callback):
             return
         is_lowered = self._failures > 1 and self._lower_rates(model)
         lowered = f", at {self.factor:g} times the rate" if is_lowered else ""
-        self._say(f"{what} Training goes on from the copy after batch {then.step:,}{lowered}.")
+        self._say(
+            f"{what} Training goes on from the copy after batch {then.step:,}{lowered}, "
+            f"which undoes {step - then.step:,} batches."
+        )
 
     def _lower_rates(self, model: keras.Model) -> bool:
         has_lowered = False

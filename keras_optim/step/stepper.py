@@ -1,4 +1,4 @@
-"""Takes steps. It is handed a traced rule, a state and a rate, and knows no optimizer."""
+"""Runs one update from a traced rule, its state and its rate."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ class Selection:
 
 
 class Stepper:
-    """While `measures` is set, each update also adds a row to the state's history."""
+    """Applies or accumulates gradients. While `measures` is set, it also records their norms."""
 
     def __init__(
         self, tracer: Tracer, state: OptimizerState, rate: Scheduled, measures: bool
@@ -57,7 +57,7 @@ class Stepper:
 
     def set_measures(self, measures: bool) -> None:
         self.measures = measures
-        # Planned now, so that a compiler finds it done.
+        # Plan now, so that no planning happens while the backend traces.
         self.plan = self._plan(self.everything, tuple(x.spec.dtype for x in self.state.parameters))
 
     def select(self, parameters: list[Parameter]) -> Selection:
@@ -101,14 +101,14 @@ class Stepper:
         batches = backend.read_for_host(state.counter)
         # Before the counter overflows, it goes back by a multiple of every period that reads it.
         steps = (host.constant(each, self._counter_dtype) for each in (1, 1 - self._rewind))
-        counted = batches + host.apply("where", batches < self._most_batches, *steps)
+        next_count = batches + host.apply("where", batches < self._most_batches, *steps)
         if self.batches_per_update == 1:
-            self._update(plan, gradients, *self.tables.at(batches), counted)
+            self._update(plan, gradients, *self.tables.at(batches), next_count)
         else:
-            self._accumulate(plan, gradients, batches, counted)
+            self._accumulate(plan, gradients, batches, next_count)
 
     def _accumulate(
-        self, plan: StepPlan, gradients: list[Any], batches: Tensor, counted: Tensor
+        self, plan: StepPlan, gradients: list[Any], batches: Tensor, next_count: Tensor
     ) -> None:
         for parameter, position in plan.summed_rows:
             indices, values = backend.merge(gradients[position], parameter.weight)
@@ -120,19 +120,19 @@ class Stepper:
         has_gradient = self.tables.row(table, HAS_GRADIENT)
 
         def update() -> None:
-            self._update(plan, gradients, table, rate, counted)
+            self._update(plan, gradients, table, rate, next_count)
             backend.write(flag, has_gradient * 0)
 
         def add() -> None:
             run_all(plan.accumulate, gradients, table)
             backend.write(flag, has_gradient)
-            backend.write(self.state.counter, counted)
+            backend.write(self.state.counter, next_count)
 
         is_due = batches % per_update + 1 >= per_update
         backend.branch(is_due, update, add, self.state.variables())
 
     def _update(
-        self, plan: StepPlan, given: Sequence[Any], table: Table, rate: Tensor, counted: Tensor
+        self, plan: StepPlan, given: Sequence[Any], table: Table, rate: Tensor, next_count: Tensor
     ) -> None:
         rows = [(x, backend.merge(given[x.position], x.parameter.weight)) for x in plan.rows]
         gradients, state = backend.begin(plan.every_job, given, table), self.state
@@ -166,14 +166,16 @@ class Stepper:
             backend.run(job, backend.standardize([value], [parameter.weight], {})[0], table)
         run(plan.average)
         run(plan.carry)
-        self._count(plan, table, rate, counted, None if decision is None else decision() > 0)
+        self._write_scalars(
+            plan, table, rate, next_count, None if decision is None else decision() > 0
+        )
 
-    def _count(
+    def _write_scalars(
         self,
         plan: StepPlan,
         table: Table,
         rate: Tensor,
-        counted: Tensor,
+        next_count: Tensor,
         is_accepted: Tensor | None,
     ) -> None:
         """Write the scalars on the host. `is_accepted` is None if no update is ever skipped."""
@@ -195,12 +197,14 @@ class Stepper:
             kept = backend.evaluate_settings(self._carry, table)
             values += [(state.kept[name], each) for name, each in kept.items()]
         if is_accepted is not None:
-            counted = host.apply("where", is_accepted, counted, counted - self.batches_per_update)
+            next_count = host.apply(
+                "where", is_accepted, next_count, next_count - self.batches_per_update
+            )
             values = [
                 (each, host.apply("where", is_accepted, new, backend.read_for_host(each)))
                 for each, new in values
             ]
-        for variable, value in [*values, (state.counter, counted)]:
+        for variable, value in [*values, (state.counter, next_count)]:
             backend.write(variable, value)
 
     def _update_rows(self, update: RowUpdate, rows: SparseRows, table: Table) -> None:

@@ -60,6 +60,11 @@ class Result(Findings):
         options = {key: value for key, value in chosen.values.items() if rebuilt.has(key)}
         return recipes.optimizer(rebuilt.with_options(**options), rate)
 
+    def best_setting(self, arm: str | None = None) -> dict[str, Any]:
+        """The tuned values of the advised arm or this one, with `batch_size` and the model's."""
+        runs = self.arms[arm or self.best_arm or next(iter(self.arms))]
+        return dict(runs.entry.settings[runs.setting].values)
+
     def links(self, port: int | None = None) -> dict[str, str]:
         """Pages in MLflow. For a local store they work while `keras-optim ui` runs."""
         return pages.of_study(self, port or pages.last_port(self.records.store))

@@ -140,7 +140,8 @@ def test_recover_equals_a_fit_without_the_batches_since_the_copy(library):
     assert_same_weights(model, expected)
     assert history == clean
     assert recover.events == [
-        "At batch 17 the loss became nan. Training goes on from the copy after batch 12."
+        "At batch 17 the loss became nan. Training goes on from the copy after batch 12, "
+        "which undoes 5 batches."
     ]
 
 

@@ -63,6 +63,14 @@ def test_the_advice_follows_what_is_shown_and_starts_with_its_doubt(store, losse
     assert studies.Result(study_of(store, losses)).advice == advice
 
 
+def test_an_arm_whose_search_was_cut_off_at_one_rate_is_not_called_worse(store):
+    records = study_of(store, {"base": [2, 2, 2], "slow": [3, 3.01, 3.02]})
+    records.design.learning_rates, records.design.ran_out_of_time = [], True
+    result = studies.Result(records)
+    assert result.table.loc["slow", "outcome"] == "inconclusive"
+    assert "at its best rate" not in result.verdict
+
+
 def test_another_margin_changes_the_advice_and_the_command_that_reproduces_it(store):
     result = studies.Result(study_of(store, {"base": [2, 2, 2], "b": [2.1, 1.9, 1.88]}), margin=1)
     assert result.advice.endswith("ties with 'b'. 'b' was 0.04 lower, which is within the margin.")

@@ -172,3 +172,15 @@ def test_what_mlflow_takes_is_a_uri_and_a_bare_address_is_not():
     for mistake in ("localhost:5000", "mlflow.example.com", "sqlite:/runs.db", "http//host"):
         with pytest.raises(TrackingError, match="not a tracking URI"):
             uris.resolve(mistake)
+
+
+@pytest.mark.once
+def test_a_nan_that_stays_in_batch_normalisation_is_not_called_harmless(store):
+    x, y = regression(64)
+    broken = np.where(np.arange(64)[:, None] == 30, np.nan, x)
+    model = keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    model.compile(keras_optim.Adam(skip_nonfinite=True), "mse")
+    logger = MLflowLogger()
+    model.fit(broken, y, 8, validation_data=(x, y), shuffle=False, callbacks=[logger], verbose=0)
+    [finding] = diagnose(logger.run_id).findings
+    assert finding.text.endswith("such a model needs `Recover()`.")

@@ -177,7 +177,9 @@ def simulate_adding_seeds(world):
         for seeds in LOOKS:
             for loss, own in zip(losses, scores, strict=True):
                 progress = search.SearchState(own)
-                advance(progress, loss, search.deepen(progress, seeds, True) if seeds > 3 else ())
+                advance(
+                    progress, loss, search.add_seeds(progress, seeds, True) if seeds > 3 else ()
+                )
             rate = statistics.error_rate_at(seeds, adds_seeds=True)
             looks.append([*interval(scores, error_rate=rate), runs_in(scores)])
         rows.append([*looks, [*interval(fixed), runs_in(fixed)]])

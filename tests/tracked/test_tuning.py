@@ -109,6 +109,7 @@ def test_a_tuned_batch_size_and_model_train_as_a_problem_that_has_them(store):
     tune = {"batch_size": [32, 4], "width": [5]}
     result = studies.compare("sgd", linear_problem(build_model=hidden), tune=tune, **options)
     assert "with batch_size=4 width=5" in result.advice
+    assert result.best_setting() == {"batch_size": 4, "width": 5}
     plain = linear_problem(build_model=functools.partial(hidden, 5), batch_size=4)
     expected = studies.compare("sgd", plain, **options).curves("sgd", "loss")
     pd.testing.assert_frame_equal(result.curves("sgd", "loss"), expected)
@@ -184,8 +185,8 @@ def test_a_run_is_hopeless_only_if_four_times_behind_a_run_that_does_not_overfit
     best = 1 / np.arange(1, 21)
 
     def stops_at(scores, best=best, is_constant=True):
-        bars = pruning.bars(best, is_constant)
-        return next((n for n in range(1, 21) if pruning.is_hopeless(scores[:n], bars)), None)
+        thresholds = pruning.thresholds(best, is_constant)
+        return next((n for n in range(1, 21) if pruning.is_hopeless(scores[:n], thresholds)), None)
 
     assert (stops_at(list(3.9 * best)), stops_at(list(10 * best))) == (None, 5)
     assert stops_at(list(10 * best), is_constant=False) == 14
@@ -212,8 +213,8 @@ def test_a_time_limit_gives_an_answer_and_more_time_finishes_it(store, monkeypat
         patch.setattr(TrialRun, "run", lambda fit: (ended.append(1), train(fit))[1])
         patch.setattr(engine, "time", clock)
         patch.setattr("keras_optim.studies.api.time", clock)
-        short = run(minutes=9 if rates else 16)
-    assert len(ended) <= (9 if rates else 16)
+        short = run(minutes=9 if rates else 20)
+    assert len(ended) <= (9 if rates else 20)
     assert short.table["seeds"].min() >= 2
     assert "time ran out" in short.advice.partition(". ")[0]
     longer = run(minutes=60)

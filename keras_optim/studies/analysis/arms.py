@@ -36,6 +36,10 @@ class ArmRuns:
             candidate.rate for candidate in self.scores if candidate.setting == self.setting
         )
 
+        is_cut_off = len(self.rates) == 1 and not design.listed_rates(name)
+        #: Whether a rate beyond those that were tried may be better.
+        self.is_on_edge = bool(self.choice and (self.choice.edge or is_cut_off))
+
     def trial(self, candidate: Candidate, seed: int) -> Trial:
         return Trial(
             self.name,

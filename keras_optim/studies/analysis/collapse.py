@@ -48,7 +48,7 @@ def outcomes(arms: list[ArmRuns], leader: ArmRuns | None) -> RunOutcomes:
     lowest: dict[tuple[str, int], float] = {}
     for trial in sorted(trained, key=lambda trial: -trial.learning_rate):
         lowest[trial.arm, trial.setting] = trial.learning_rate
-    smallest = min(map(peak, trained), default=math.inf)
+    smallest = min(map(peak, leader.scored))
 
     def is_merely_slow(trial: Trial) -> bool:
         rate = lowest.get((trial.arm, trial.setting))

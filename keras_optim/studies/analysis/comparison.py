@@ -60,8 +60,8 @@ def compare(
         margin = max(MARGIN * float(np.fmin(abs(figure), improvement)), rounding)
     outcome = gap.outcome(margin, rounding)
     # An arm whose best rate lies on an edge may do any amount better beyond it.
-    edges = {"worse": [arm.choice.edge], "better": [other.choice.edge]}
-    is_open_ended = any(edges.get(outcome, [arm.choice.edge, other.choice.edge]))
+    edges = {"worse": [arm.is_on_edge], "better": [other.is_on_edge]}
+    is_open_ended = any(edges.get(outcome, [arm.is_on_edge, other.is_on_edge]))
     if outcome != "inconclusive" and not is_open_ended:
         return Comparison(difference, outcome, margin)
     finer = 1.0 if design.learning_rates or design.first_seeds >= 5 else _FINER_SEARCH

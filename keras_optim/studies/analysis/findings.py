@@ -249,7 +249,7 @@ class Findings:
         row |= {
             "best_rate": arm.choice.best.rate,
             "best_setting": arm.entry.settings[arm.setting].label,
-            "on_edge": bool(arm.choice.edge),
+            "on_edge": arm.is_on_edge,
             "steps_to_target": steps,
             "seconds_to_target": steps * pace,
             "seconds_per_step": pace,

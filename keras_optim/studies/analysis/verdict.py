@@ -89,7 +89,7 @@ def text(
         )
     else:
         best = "once it is tuned" if design.has_one_arm else "with each at its best rate"
-        rates = "among the rates tried" if edges else best
+        rates = "among the rates tried" if table["on_edge"].any() else best
     sentences = [
         f"By {design.judging.reported} over {seeds} seeds, {rates}, "
         f"{'; '.join(_clauses(table, edges)) or 'the reference diverged'}."

@@ -68,9 +68,8 @@ class Plan:
             parts, arm.own_rates, retuning.rule_keys(arm.inner()), changes, builder
         )
         if key not in [each.key for each in known]:
-            note = "".join(
-                f"\n# Train with {option}={value!r}." for option, value in changes.items()
-            )
+            places = dict.fromkeys(changes, "build_model") | {"batch_size": "fit"}
+            note = "".join(f"\n# Pass {k}={v!r} to `{places[k]}`." for k, v in changes.items())
             # The store holds JSON, and a keyword of `build_model` may be any object.
             plain = {k: v if _is_plain(v) else recipes.text(v) for k, v in values.items()}
             known.append(Setting(key, plain, recipes.code(arm) + note, arm.steps))

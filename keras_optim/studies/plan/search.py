@@ -2,6 +2,7 @@
 
 A search is a generator. It yields the candidates that it needs, each with a number of seeds, and
 finds their scores in its `SearchState` when it is resumed. It depends on no other arm.
+A run is lost if it has no finite score, because it diverged or failed.
 """
 
 import dataclasses
@@ -25,9 +26,9 @@ _FINALISTS = 2
 #: The most rates that are added each time that an arm gets more seeds.
 _MORE_RATES = 2
 _HALF_DECADE = math.sqrt(10)
-#: No wider gap is left beside the best rate, nor a wider one than `_AT_CLIFF` before a lost run.
+#: The widest gap in log rate that is left beside the best, and before a rate that diverged.
 _COARSEST, _AT_CLIFF = math.log(3.6), math.log(1.25)
-#: No rate is tried closer to the best than this.
+#: A parabola's vertex is not tried if it is closer to the best rate than this, in log rate.
 _CLOSEST = 0.15
 
 
@@ -88,7 +89,7 @@ def listed(
 
 
 def _beyond(nearest: list[float]) -> float:
-    """The rate past `nearest[0]`. Repeating the step before last continues 1, 3, 10 with 30."""
+    """Extend a grid past `nearest[0]` by its second-last ratio, so that 1, 3, 10 gives 30."""
     return float(f"{nearest[0] * nearest[-2] / nearest[-1]:.6g}")
 
 
@@ -112,18 +113,19 @@ def adaptive(
     rate_search = _RateSearch(state, search_seeds)
     for request in rate_search.explore(settings, start, rates, sampler):
         yield request
-        if state.is_hurried:
+        # More seeds at a rate that may be far from the best would settle nothing.
+        if state.is_hurried and rate_search.is_bracketed():
             break
     best, *others = rate_search.ranked()
     finalists = [best, *(candidate for candidate in others if candidate not in state.stopped)]
     # If a cliff needed extra rates, only one finalist trains, so the cost stays the same.
-    is_spent = state.is_hurried or len(rate_search.ranked(best.setting)) > rates + 1
-    finalists = finalists[: 1 if is_spent else _FINALISTS]
+    has_one_finalist = state.is_hurried or len(rate_search.ranked(best.setting)) > rates + 1
+    finalists = finalists[: 1 if has_one_finalist else _FINALISTS]
     yield {
         candidate: seeds for candidate in finalists if math.isfinite(rate_search.score(candidate))
     }
     yield from confirm(state, seeds)
-    # The finalist that wins may be the last of its rates, although the search preferred another.
+    # If the winner lies at the edge of the rates that were tried, try further out.
     while (choice := tuning.choose(state.scores)) and choice.edge:
         beyond = choice.best._replace(rate=_tidy(choice.best.rate * _HALF_DECADE**choice.edge))
         if abs(math.log10(beyond.rate / start)) > REACH or state.is_hurried:
@@ -139,7 +141,7 @@ def confirm(state: SearchState, seeds: int) -> Search:
         yield {choice.best: seeds}
 
 
-def deepen(state: SearchState, seeds: int, adds_rates: bool) -> Search:
+def add_seeds(state: SearchState, seeds: int, adds_rates: bool) -> Search:
     """Go on to `seeds` with the candidates that may still be the best.
 
     More seeds narrow the interval only as far as the tuning allows. So where a closer rate may
@@ -166,8 +168,8 @@ def deepen(state: SearchState, seeds: int, adds_rates: bool) -> Search:
         shared = min(len(state.scores[candidate]), len(choice.scores))
         return state.score(candidate, shared) - state.score(best, shared)
 
-    whole = (p for p in sorted(state.scores) if math.isfinite(state.score(p)))
-    close = [p for p in whole if p != best and p not in state.stopped and lag(p) < noise]
+    finite = (p for p in sorted(state.scores) if math.isfinite(state.score(p)))
+    close = [p for p in finite if p != best and p not in state.stopped and lag(p) < noise]
     rivals = sorted(close, key=lambda p: lag(p) + noise / math.sqrt(len(state.scores[p])))
     yield dict.fromkeys([best, *rivals[: _FINALISTS - 1]], seeds)
     yield from confirm(state, seeds)
@@ -201,6 +203,10 @@ class _RateSearch:
     def ranked(self, setting: int | None = None) -> list[Candidate]:
         candidates = (p for p in sorted(self._state.scores) if setting in (None, p.setting))
         return sorted(candidates, key=self.score)
+
+    def is_bracketed(self) -> bool:
+        curve = tuning.RateCurve.around(self.ranked()[0], self._state.scores)
+        return 0 < curve.best < len(curve.rates) - 1
 
     def explore(self, settings: int, start: float, rates: int, sampler: Any) -> Search:
         yield from self.bracket(Candidate(0, start), 10)

@@ -152,7 +152,7 @@ def notes(findings: Findings) -> list[str]:
     if judging.reported != judging.monitor:
         lines.append(f"Rates and settings were chosen by {judging.monitor}.")
     if findings.table["seeds"].max() > 1:
-        lines.append("Intervals are 95%. A difference's allows for imperfect tuning.")
+        lines.append("Intervals are 95%. That of a difference also allows for imperfect tuning.")
     if findings.table["seeds"].nunique() > 1:
         lines.append("A difference is taken over the seeds that both arms have.")
     if not math.isnan(findings.target):

@@ -29,7 +29,7 @@ from keras_optim.tracking.store.uri import TrackingError
 
 #: Called with the number of runs that are done and the number expected.
 ProgressCallback = Callable[[int, int], None]
-#: The runs to train, each with the bars at which it may be stopped.
+#: The runs to train. Each has, for every epoch, the score beyond which it is stopped.
 WantedRuns = dict[Trial, list[float]]
 
 WRITES_AHEAD = 8
@@ -110,6 +110,7 @@ class _Sweep:
             self._design.is_complete = True
         finally:
             self._writer.shutdown()
+            # If an error is on its way up already, one from the store must not hide it.
             with contextlib.suppress(*() if self._design.is_complete else (TrackingError,)):
                 self._records.abandon()
                 if self._used:
@@ -121,7 +122,7 @@ class _Sweep:
         design, arms, is_timed = self._design, list(self._design.arms), self._deadline < math.inf
 
         def follow(searches: Iterable[Iterator[WantedRuns]]) -> None:
-            # With time to spare, one process takes arm after arm, so each is compiled once.
+            # Without a time limit, one process takes arm after arm, so each is compiled once.
             in_step = is_parallel or is_timed
             for requests in search.together(searches) if in_step else itertools.chain(*searches):
                 self._train(requests)
@@ -136,10 +137,13 @@ class _Sweep:
             design, {arm: ArmRuns(design, arm, self._stored) for arm in arms}
         ):
             follow(
-                self._requests(a, search.deepen(self._searches[a], n, not design.listed_rates(a)))
+                self._requests(
+                    a, search.add_seeds(self._searches[a], n, not design.listed_rates(a))
+                )
                 for a, n in wanted.items()
             )
-        follow(map(self._step_sizes, arms))
+        with contextlib.suppress(_OutOfTimeError):  # The verdict does not need these.
+            follow(map(self._step_sizes, arms))
 
     def _find_starts(self, arms: list[str]) -> None:
         design = self._design
@@ -163,6 +167,7 @@ class _Sweep:
             yield from self._requests(arm, search.listed(*common, rates, extend, sampler, is_timed))
         else:
             yield from self._requests(arm, search.adaptive(*common, entry.start or 1.0, sampler))
+            design.ran_out_of_time |= self._searches[arm].is_hurried
         self._expected[arm] = sum(entry.tried.values())
 
     def _step_sizes(self, arm: str) -> Iterator[WantedRuns]:
@@ -172,31 +177,36 @@ class _Sweep:
 
     def _requests(self, arm: str, candidates: search.Search) -> Iterator[WantedRuns]:
         """The runs that a search asks for, for as long as none fails."""
-        entry, progress = self._design.arms[arm], self._searches[arm]
+        entry, state = self._design.arms[arm], self._searches[arm]
         for request in candidates:
             for setting in range(self._looked_up[arm], len(entry.settings)):
                 self._stored |= self._records.keep_finished(arm, setting)
-            self._looked_up[arm], bars = len(entry.settings), self._bars(arm)
+            self._looked_up[arm], thresholds = len(entry.settings), self._thresholds(arm)
             self._expected[arm] = max(self._expected[arm], sum((entry.tried | request).values()))
             yield {
-                Trial(arm, candidate.rate, seed, candidate.setting): bars if seeds == 1 else []
+                Trial(arm, candidate.rate, seed, candidate.setting): thresholds
+                if seeds == 1
+                else []
                 for candidate, seeds in request.items()
                 for seed in range(seeds)
             }
             runs = ArmRuns(self._design, arm, self._stored, only=request)
             if runs.count("failed"):
                 return
-            progress.scores |= runs.scores
-            progress.learned |= {
-                trial.candidate for trial, r in runs.records.items() if r.has_learned
-            }
-            progress.stopped, progress.is_hurried = entry.stopped, self._is_hurried()
+            state.scores |= runs.scores
+            state.learned |= {trial.candidate for trial, r in runs.records.items() if r.has_learned}
+            state.stopped, state.is_hurried = entry.stopped, self._is_hurried()
 
     def _is_hurried(self) -> bool:
         """Whether the time left only suffices to give each arm's best candidate its seeds."""
+        # That is its first seeds, and two more runs to spare.
         needed = len(self._design.arms) * (self._design.first_seeds + 2)
-        pace = statistics.median(self._seconds_of_runs or [0])
-        return time.monotonic() + needed * pace > self._deadline
+        if len(self._seconds_of_runs) < 2:  # The first run's time includes compiling.
+            return False
+        return (
+            time.monotonic() + needed * statistics.median_low(self._seconds_of_runs)
+            > self._deadline
+        )
 
     def _curve(self, trial: Trial) -> list[float]:
         if trial not in self._curves:
@@ -205,21 +215,25 @@ class _Sweep:
             self._curves[trial] = list(judging.sign * history)
         return self._curves[trial]
 
-    def _bars(self, arm: str) -> list[float]:
-        """The bars for pruning.
+    def _thresholds(self, arm: str) -> list[float]:
+        """The thresholds for pruning.
 
         They use only earlier rounds, so the number of workers has no effect.
         """
-        plan, progress = self._plan, self._searches[arm]
-        best = min(sorted(progress.scores), key=lambda p: progress.score(p, 1), default=None)
-        if not plan.prunes or self._design.listed_rates(arm) or best not in progress.learned:
+        plan, state = self._plan, self._searches[arm]
+        best = min(sorted(state.scores), key=lambda p: state.score(p, 1), default=None)
+        if not plan.prunes or self._design.listed_rates(arm) or best not in state.learned:
             return []
         is_constant = (
             not {"schedule", "warmup"} & plan.spaces[arm].keys() and plan.arms[arm].is_constant
         )
-        curve = self._curve(Trial(arm, best.rate, 0, best.setting, False, best in progress.stopped))
+        curve = self._curve(
+            Trial(arm, best.rate, 0, best.setting, is_stopped=best in state.stopped)
+        )
         return (
-            pruning.bars(np.array(curve), is_constant) if len(curve) == self._design.epochs else []
+            pruning.thresholds(np.array(curve), is_constant)
+            if len(curve) == self._design.epochs
+            else []
         )
 
     def _train(self, requests: WantedRuns) -> None:
@@ -227,20 +241,22 @@ class _Sweep:
             self._records.save_design()
             self._saved = time.monotonic()
         calls = []
-        for trial, bars in requests.items():
+        for trial, thresholds in requests.items():
             stopped = trial._replace(is_stopped=True)
-            if stopped in self._stored and pruning.is_hopeless(self._curve(stopped), bars):
-                self._use(stopped)
+            if stopped in self._stored and pruning.is_hopeless(self._curve(stopped), thresholds):
+                self._count_as_done(stopped)
             elif trial in self._stored:
-                self._use(trial)
+                self._count_as_done(trial)
             else:
                 values = self._plan.values[trial.arm][trial.setting]
                 calls.append(
-                    WorkerRequest("train", (trial, values, self._design.judging, bars), trial.arm)
+                    WorkerRequest(
+                        "train", (trial, values, self._design.judging, thresholds), trial.arm
+                    )
                 )
         if self._deadline < math.inf:  # Every arm gets a seed before any gets the next.
             calls.sort(key=lambda call: call.arguments[0].seed)
-        last_end = time.monotonic()
+        last_end, left = time.monotonic(), len(calls)
         with contextlib.closing(self._execute(calls)) as reports:
             for report in reports if last_end < self._deadline or not calls else ():
                 self._write(self._records.write, report)
@@ -248,24 +264,24 @@ class _Sweep:
                     trial = report.trial._replace(is_stopped=report.state == "stopped")
                     self._stored[trial] = Record("", report.state, report.metrics)
                     self._curves[trial] = report.scores
-                    self._use(trial)
+                    self._count_as_done(trial)
                     self._seconds_of_runs.append(time.monotonic() - last_end)
-                    last_end = time.monotonic()
+                    last_end, left = time.monotonic(), left - 1
                 if time.monotonic() >= self._deadline:
                     break
         for trial in requests:
-            self._note(trial)
-        if calls and time.monotonic() >= self._deadline:
+            self._enter_in_design(trial)
+        if left:
             raise _OutOfTimeError
 
-    def _use(self, trial: Trial) -> None:
+    def _count_as_done(self, trial: Trial) -> None:
         if trial not in self._used and self._stored[trial].run_id:
             self._write(self._records.adopt, self._stored[trial])
         self._used.add(trial)
-        self._note(trial._replace(is_stopped=False))
+        self._enter_in_design(trial._replace(is_stopped=False))
         self._progress(len(self._used), max(len(self._used), sum(self._expected.values())))
 
-    def _note(self, trial: Trial) -> None:
+    def _enter_in_design(self, trial: Trial) -> None:
         """Enter a run in the design once it has ended, and the seeds before it have too."""
         entry, candidate = self._design.arms[trial.arm], trial.candidate
         if trial.is_brief or entry.tried.get(candidate, 0) < trial.seed:

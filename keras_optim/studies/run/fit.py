@@ -28,7 +28,7 @@ CHUNK_SECONDS = 2.0
 
 
 class TrialRun:
-    """`initial` holds the untrained model's validation logs, and `bars` are those of `pruning`."""
+    """`initial` holds the untrained model's validation logs. `pruning` explains `thresholds`."""
 
     def __init__(
         self,
@@ -38,10 +38,10 @@ class TrialRun:
         trial: Trial,
         initial: dict[str, Any],
         series: Series,
-        bars: list[float],
+        thresholds: list[float],
     ) -> None:
         self._trainer, self._design, self._arm, self._trial = trainer, design, arm, trial
-        self._series, self._bars, self._shape = series, bars, recipes.shape(arm)
+        self._series, self._thresholds, self._shape = series, thresholds, recipes.shape(arm)
         self._inspector = trainer.loop.inspector
         problem = trainer.models.problem
         self._hooks = hooks.RunCallbacks(
@@ -83,7 +83,7 @@ class TrialRun:
             if epoch == 0:  # One batch alone may happen to be easy, and so may the validation.
                 self._start_loss = max(self._start_loss, losses[0])
             logs = self._end_epoch(epoch, losses, sizes)
-            self.is_stopped = pruning.is_hopeless(self.scores, self._bars)
+            self.is_stopped = pruning.is_hopeless(self.scores, self._thresholds)
             if self.has_diverged or self.is_stopped or trainer.model.stop_training:
                 break
             yield

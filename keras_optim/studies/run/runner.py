@@ -113,7 +113,7 @@ class Runner:
         yield name, rate
 
     def train(
-        self, trial: Trial, values: dict[str, Any], judging: Judging, bars: list[float]
+        self, trial: Trial, values: dict[str, Any], judging: Judging, thresholds: list[float]
     ) -> Iterator[RunReport]:
         design = self._plan.design
         design.judging = judging
@@ -126,7 +126,7 @@ class Runner:
             report.params = _parameters(arm) | {"learning_rate": str(trial.learning_rate)}
             report.params |= {name: str(value) for name, value in changes.items()}
             trainer, initial = variant.start(arm, trial.seed)
-            fit = TrialRun(trainer, design, arm, trial, initial, series, bars)
+            fit = TrialRun(trainer, design, arm, trial, initial, series, thresholds)
             began = reported = time.monotonic()
             for _ in fit.run():
                 if time.monotonic() - reported > REPORT_SECONDS:

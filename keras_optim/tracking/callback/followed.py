@@ -17,7 +17,7 @@ from keras_optim.tracking.callback.updates import UpdateLog
 from keras_optim.tracking.store.series import Series
 
 #: After this many steps without it, the weights are no longer copied for an optimizer's sake.
-_LONGEST_REST = 100
+_MOST_IDLE_STEPS = 100
 
 
 class Followed:
@@ -46,7 +46,7 @@ class Followed:
         self.batches = int(self.inspector.counter.numpy())
         state = self.engine and self.engine.state
         self.serial = int(state.measured_updates.numpy()) if state else 0
-        self.rest = 0 if candidate.is_certain else _LONGEST_REST - 1
+        self.idle_steps = 0 if candidate.is_certain else _MOST_IDLE_STEPS - 1
         self.updates = self.last_updates = self.measured_step = 0
         self.snapshot: Snapshot = {}
         self._next_measured = 1
@@ -78,7 +78,7 @@ class Followed:
         if self.updates + batches < self._next_measured:
             return False
         coming = self.updates_after(batches)
-        is_at_work = coming > 0 and self.rest < _LONGEST_REST
+        is_at_work = coming > 0 and self.idle_steps < _MOST_IDLE_STEPS
         return is_at_work and self.updates + coming >= self._next_measured
 
     def advance(self, values: dict[str, float], step: int, ran: int) -> None:
@@ -90,7 +90,7 @@ class Followed:
         self.last_updates = max(self.updates_after(batches), 0)
         self.batches += batches
         self.updates += self.last_updates
-        self.rest = 0 if batches else self.rest + 1
+        self.idle_steps = 0 if batches else self.idle_steps + 1
         serial = int(values.get("serial", 0))
         if (measured := serial - self.serial) > 0:
             # Several updates within one batch share its step.

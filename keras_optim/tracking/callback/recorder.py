@@ -27,7 +27,7 @@ class StepReport(NamedTuple):
     #: Each loss's value, from the values that `variables` had after the step.
     losses: Callable[[list[float]], Mapping[str, float]]
     variables: Sequence[Variable] = ()
-    #: How many batches it ran, from the most that an optimizer counted.
+    #: Gives the number of batches that ran, from the largest rise in an optimizer's counter.
     batches: Callable[[int], int] = lambda counted: 1
 
 
@@ -48,7 +48,7 @@ class Recorder:
         self.step = 0
         #: Put before the names that Keras' logs use, if something else writes those to the run.
         self.prefix = ""
-        #: Held while points are made. The writer's thread settles a step that no other follows.
+        #: Held while points are made. The writer's thread logs the last step if no other comes.
         self.lock = threading.Lock()
         self.followed: list[Followed] = []
         self._series = series
@@ -84,7 +84,7 @@ class Recorder:
                 each.engine.remove_watcher()
 
     def recount(self, values: Values) -> None:
-        """Take the counts from values that have just taken one step, if they began elsewhere."""
+        """Correct the counts if the step started from other state than was last seen."""
         for each in self.followed:
             counts = {
                 name: int(values.of(x)) for name, x in each.counters().items() if name != "rate"
@@ -132,7 +132,7 @@ class Recorder:
                 sampled = {each: each.measure(self.step) for each in due}
         for each in self._due:
             each.snapshot = {}
-            each.rest += not each.inspector.optimizer.built
+            each.idle_steps += not each.inspector.optimizer.built
         unread = max((len(each.unread) for each in self.followed), default=0)
         is_full = unread + self._batches_ahead * (1 + len(self._pending)) > _MOST_UNREAD
         if changes := [each for each in sampled.values() if each is not None]:
@@ -156,7 +156,7 @@ class Recorder:
         self.settle()
 
     def settle(self, keep: int = 0) -> None:
-        """Count the steps so far and log their losses, but for the last `keep`."""
+        """Read the pending steps' values from the device and log them, but for the last `keep`."""
         waiting = list(self._pending)
         for pending in waiting[: len(waiting) - keep]:
             numbers = pending.numbers()  # This is where it waits, so the lock is free meanwhile.
@@ -206,7 +206,7 @@ class Recorder:
     def _add_totals(
         self, gradients: dict[int, float], changes: dict[int, float], are_named: bool
     ) -> None:
-        """Log the norms summed over all optimizers, unless one of them has the plain names."""
+        """Log the norms summed over all optimizers, unless one logs them without a suffix."""
         for step, change in sorted(changes.items()):
             self._series.add_peak("update_norm_peak", math.sqrt(change), step)
             if are_named:

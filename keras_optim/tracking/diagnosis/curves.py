@@ -38,7 +38,7 @@ def is_read(key: str) -> bool:
     """Whether a diagnosis needs this metric."""
     name = key.removeprefix("by_batch/")
     is_loss = "loss" in name and not name.startswith(("epoch_", "val_", "initial_", "test_"))
-    is_total = name in ("gradient_norm", "update_norm", "skipped_updates")
+    is_total = name in ("gradient_norm", "update_norm", "skipped_updates", "val_loss")
     return is_loss or is_total or bool(_BY_LAYER.fullmatch(key))
 
 
@@ -52,6 +52,7 @@ class Curves:
     #: By layer, from the first to the last.
     gradients: dict[str, Curve]
     ratios: dict[str, Curve]
+    validation: Curve
 
     @classmethod
     def of(cls, metrics: Mapping[str, Curve], layers: Sequence[str]) -> "Curves":
@@ -61,6 +62,7 @@ class Curves:
             key.removeprefix(prefix): curve
             for key, curve in metrics.items()
             if "loss" in key and key.startswith(prefix) and not _BY_LAYER.fullmatch(key)
+            if key != f"{prefix}val_loss"
         }
         # A store that keeps files has a dot in the place of each slash.
         known = {name.replace("/", "."): (number, name) for number, name in enumerate(layers)}
@@ -80,7 +82,15 @@ class Curves:
         # Each of several optimizers has a `gradient_norm/<name>` too, but no ratio.
         gradients = {name: x for name, x in gradients.items() if name in ratios or name in layers}
         losses = {"loss": losses["loss"]} if "loss" in losses else losses
-        return cls(losses, gradient, update, skipped, gradients, ratios)
+        return cls(
+            losses,
+            gradient,
+            update,
+            skipped,
+            gradients,
+            ratios,
+            metrics.get(f"{prefix}val_loss", Curve()),
+        )
 
     @property
     def loss(self) -> Curve:

@@ -64,10 +64,21 @@ def _non_finite(curves: Curves, has_diverged: bool) -> Finding | None:
             ", with no rise before it. That points to the batch, not the rate. Look for a NaN or "
             "an extreme value in the data."
         )
-    if np.isfinite(watched[what].values[-1]):
+    if (
+        np.isfinite(watched[what].values[-1])
+        and not np.isfinite(curves.validation.values[-1:]).all()
+    ):
+        text += (
+            " Training went on, but the validation loss is NaN. Batch normalisation's statistics "
+            "keep a NaN even if the update is skipped, so such a model needs `Recover()`."
+        )
+    elif np.isfinite(watched[what].values[-1]):
         text += f" It happened {_times(len(bad[what]))}, and training went on."
     elif not (has_diverged or curves.skipped_updates):
-        text += " `skip_nonfinite=True` or `Recover()` trains past such a step."
+        text += (
+            " `Recover()` trains past such a step. So does `skip_nonfinite=True`, unless the model "
+            "has batch normalisation."
+        )
     return Finding("non-finite", step, layer, text)
 
 
@@ -223,7 +234,7 @@ def _stalled(curves: Curves) -> Finding | None:
     text += (
         "The gradient is 0, so look at the loss."
         if is_flat
-        else "Raise the rate, and check its schedule."
+        else "Raise the rate. If it has a schedule, check that the schedule has not ended."
     )
     return Finding("stalled", int(loss.steps[0]), None, text)
 

@@ -163,8 +163,10 @@ def processes(*selection):
     return list(map(int, subprocess.run(["pgrep", *selection], capture_output=True).stdout.split()))
 
 
+@pytest.mark.filterwarnings("error:A worker was restarted")
 def test_local_workers_get_a_gpu_each_and_one_is_killed(assert_as_undisturbed, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "1")  # As if the model were large.
     monkeypatch.setattr(runner.Runner, "__init__", None)  # This process must build no model.
     dealt = []
 

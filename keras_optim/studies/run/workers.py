@@ -41,6 +41,8 @@ class _Process:
     """A pool of one, since a death breaks a whole pool and hides whose fault it was."""
 
     def __init__(self, setup: bytes, environment: dict[str, str]) -> None:
+        # loky would take a model's memory for a leak, and replace the worker in mid-run.
+        environment = environment | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
         self._pool = loky.ProcessPoolExecutor(
             1, initializer=startup.start_worker, initargs=(os.getpid(), setup), env=environment
         )

@@ -27,8 +27,16 @@ test:
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going \
 		$(addprefix test-,$(BACKENDS)) test-shared test-oldest test-hub test-triton docs lint
 
+# Most of the tests' time goes into compiling tiny programs, so the compilers are told to hurry.
+test-tensorflow: PLUGINS = -p tests.without_grappler
+test-jax test-hub: export XLA_FLAGS = --xla_backend_optimization_level=0 \
+	--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 \
+	--xla_llvm_disable_expensive_passes=true
+test-jax test-hub: export JAX_COMPILATION_CACHE_DIR = $(abspath build/jax-cache)
+test-jax test-hub: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0.03
+
 test-tensorflow test-jax test-torch: test-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* $(BIN)/python $(PYTEST) -m "not once"
+	TF_CPP_MIN_LOG_LEVEL=3 KERAS_BACKEND=$* $(BIN)/python $(PYTEST) $(PLUGINS) -m "not once"
 
 # The tests that don't depend on the backend. Eager PyTorch compiles the least.
 test-shared: $(VENV)/.installed-dev

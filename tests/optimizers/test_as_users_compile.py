@@ -39,7 +39,9 @@ def compiled_ends():
 
 def test_xla_and_inductor_follow_the_reference():
     code = f"from {__name__} import *; print(json.dumps(list(compiled_ends())))"
-    ends = json.loads(run_python(code, XLA_FLAGS="").splitlines()[-1])
+    ends = json.loads(
+        run_python(code, XLA_FLAGS="", JAX_ENABLE_COMPILATION_CACHE="false").splitlines()[-1]
+    )
     for (name, options, dtype), end in zip(CASES, ends, strict=True):
         reference = Reference(name, options, [START], 0.004)
         for gradient in gradients_for(options):

@@ -8,6 +8,9 @@ import pytest
 
 mlflow = pytest.importorskip("mlflow")
 
+from matplotlib.figure import Figure  # noqa: E402
+
+from keras_optim.studies import Result  # noqa: E402
 from keras_optim.tracking import Store  # noqa: E402
 from keras_optim.tracking.store import server  # noqa: E402
 
@@ -28,6 +31,20 @@ def store(shared_store, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store.uri)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", uuid.uuid4().hex)
     return shared_store
+
+
+@pytest.fixture(autouse=True)
+def figures_only_where_they_are_saved(monkeypatch):
+    """Drawing a study's figure takes longer than training most tests' studies."""
+    publish = Result.publish
+
+    def blank_unless_saved(result, folder):
+        with monkeypatch.context() as patch:
+            if folder is None:
+                patch.setattr(Result, "figure", lambda _: Figure((0.1, 0.1)))
+            publish(result, folder)
+
+    monkeypatch.setattr(Result, "publish", blank_unless_saved)
 
 
 @pytest.fixture(scope="session")

@@ -24,12 +24,6 @@ pytestmark = pytest.mark.once
 COLUMNS = ["arm", "setting", "learning_rate", "seed", "state", "val_loss"]
 
 
-@pytest.fixture(autouse=True)
-def without_figures(monkeypatch):
-    monkeypatch.setattr(studies.Result, "figure", lambda _: None)
-    monkeypatch.setattr("keras_optim.studies.report.files.png", lambda _: b"")
-
-
 class Jittery(keras_optim.SGD):
     """Adds a little noise that is as likely to help as to harm."""
 
@@ -171,7 +165,8 @@ def test_modifiers_by_name_take_their_own_options():
 def test_stopping_hopeless_runs_does_not_change_the_verdict(store):
     def run(prune):
         options = {"epochs": 12, "seeds": 3, "prune": prune, "experiment": f"pruned {prune}"}
-        return studies.compare(["sgd", "adam"], digits_classifier(500), **options, **QUIET)
+        options |= QUIET | {"output": "figures" if prune else None}
+        return studies.compare(["sgd", "adam"], digits_classifier(500), **options)
 
     pruned, whole = run(True), run(False)
     assert pruned.table["stopped"].sum() > 0 == whole.table["stopped"].sum()

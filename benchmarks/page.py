@@ -15,7 +15,7 @@ def write(label: str, text: str) -> None:
     page = PAGE.read_text()
     if not _place(label).search(page):
         page += f"\n<!-- {label} -->\n{_END}\n"
-    PAGE.write_text(_place(label).sub(lambda _: f"\n{text.strip()}\n\n", page))
+    PAGE.write_text(_place(label).sub(lambda _: f"\n{text.strip()}\n\n", page, count=1))
 
 
 def table(label: str) -> list[dict[str, str]]:

@@ -25,7 +25,7 @@ demo: $(VENV)/.installed-$(BACKEND)
 # Two at a time, the longest first. The tiers with their own environments run while .venv is made.
 test:
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going \
-		$(addprefix test-,$(BACKENDS)) test-shared test-oldest test-hub test-triton docs lint
+		test-shared $(addprefix test-,$(BACKENDS)) test-oldest test-hub test-triton docs lint
 
 # Most of the tests' time goes into compiling tiny programs, so the compilers are told to hurry.
 test-tensorflow: PLUGINS = -p tests.without_grappler

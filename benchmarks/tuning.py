@@ -83,15 +83,17 @@ def _race(problem, number, folder):
     return reached, our_time / their_time, runs["val_loss"].min() / theirs.best_value
 
 
-def optuna(_names):
-    peer.logging.set_verbosity(peer.logging.WARNING)
-    rows = []
+def _rows():
     for make in (problems.digits_classifier, problems.digits_vae, _regression):
         with tempfile.TemporaryDirectory() as folder:
             races = [_race(_repeat(make, number), number, folder) for number in range(REPEATS)]
         reached, times, losses = zip(*races, strict=True)
         cells = [f"{statistics.median(each):.2f}" for each in (times, losses)]
-        rows.append([make().name, *cells, str(sum(each <= 0.5 for each in reached))])
+        yield [make().name, *cells, str(sum(each <= 0.5 for each in reached))]
+
+
+def optuna(_names):
+    peer.logging.set_verbosity(peer.logging.WARNING)
     header = ["problem", "our whole time ÷ Optuna's", "our best loss ÷ Optuna's"]
     header.append(f"repeats of {REPEATS} that reach its loss in half its time")
-    table(f"{ON}: tuning AdamW", header, rows)
+    table(f"{ON}: tuning AdamW", header, _rows())

@@ -30,7 +30,7 @@ _MARKS = {
     "diverged": ("x", "×"),
     "collapsed": ("v", "▼"),
     "failed": ("s", "■"),
-    "stopped": ("1", "Y"),
+    "stopped": ("_", "–"),
     "off the scale": ("+", "+"),
 }
 

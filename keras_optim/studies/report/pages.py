@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import tempfile
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -172,8 +173,10 @@ def publish(findings: Findings, figure: bytes) -> None:
 
 
 def _as_text(line: str) -> str:
-    """Names are the user's text, and must not turn into Markdown or HTML."""
-    return "".join(f"&#{ord(each)};" if each in "\\`*_[]<>&#!|~" else each for each in line)
+    """Names must not turn into Markdown or HTML. MLflow's page is wider than a small screen."""
+    rows = textwrap.wrap(line, 80, break_long_words=False, break_on_hyphens=False)
+    escaped = (re.sub(r"[\\`*_\[\]<>&#!|~]", lambda m: f"&#{ord(m[0])};", row) for row in rows)
+    return " <br>".join(escaped)
 
 
 def _note(findings: Findings, run_id: str) -> str:

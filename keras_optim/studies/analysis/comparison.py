@@ -66,8 +66,9 @@ def compare(
         return Comparison(difference, outcome, margin)
     finer = 1.0 if design.learning_rates or design.first_seeds >= 5 else _FINER_SEARCH
     needed = gap._replace(error_rate=statistics.ERROR_RATE / max(count, 1)).seeds_needed
-    is_too_coarse = math.isinf(needed(margin, finer)) and math.isfinite(needed(margin, finer=0))
-    seeds_needed = math.nan if is_too_coarse else needed(margin, finer)
+    seeds_needed = needed(margin, finer)
+    if math.isinf(seeds_needed) and math.isfinite(needed(margin, finer=0)):
+        seeds_needed = math.nan  # The rates are too far apart, which more seeds cannot mend.
     return Comparison(difference, "inconclusive", margin, seeds_needed, outcome != "inconclusive")
 
 

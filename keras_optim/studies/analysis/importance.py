@@ -6,15 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from keras_optim.studies.plan.design import Candidate, Setting
+from keras_optim.studies.plan.design import Setting
 from keras_optim.studies.plan.tuning import Scores
 
 
 def effects(settings: list[Setting], scores: Scores) -> pd.Series:
     """For each option, how far its worst value is behind its best, on average over the others."""
-    first = pd.Series(
-        {Candidate(*candidate): each[0] for candidate, each in scores.items()}, dtype=float
-    )
+    first = pd.Series({candidate: each[0] for candidate, each in scores.items()}, dtype=float)
     if len(settings) < 2 or first.count() < 2:
         return pd.Series(dtype=float)
     first = first.fillna(first.max())

@@ -87,11 +87,11 @@ class Plan:
     def is_sampled(self, arm: str) -> bool:
         return settings.size(self.spaces[arm]) > self.budget
 
+    def _setting_count(self, arm: str) -> int:
+        return int(min(settings.size(self.spaces[arm]), self.budget))
+
     def runs_of(self, arm: str) -> int:
-        count, seeds = (
-            int(min(settings.size(self.spaces[arm]), self.budget)),
-            self.design.first_seeds,
-        )
+        count, seeds = self._setting_count(arm), self.design.first_seeds
         if rates := self.design.listed_rates(arm):
             return count * len(rates) * seeds
         return search.expected_runs(count, seeds, self.is_sampled(arm))
@@ -103,7 +103,7 @@ class Plan:
 
     def __repr__(self) -> str:
         design, seeds = self.design, self.design.first_seeds
-        count = sum(int(min(settings.size(space), self.budget)) for space in self.spaces.values())
+        count = sum(map(self._setting_count, self.spaces))
         arms = f"{len(self.arms)} arms" + f" ({count} settings in all)" * (count > len(self.arms))
         runs = f"{self.runs:,} runs of {design.steps:,} steps on {design.problem}"
         if design.learning_rates:

@@ -118,8 +118,12 @@ class _Sweep:
         if not self._used:
             raise StudyError("The time ran out before any run had ended. Allow more `minutes`.")
 
+    @property
+    def _is_timed(self) -> bool:
+        return self._deadline < math.inf
+
     def _train_all(self, is_parallel: bool) -> None:
-        design, arms, is_timed = self._design, list(self._design.arms), self._deadline < math.inf
+        design, arms, is_timed = self._design, list(self._design.arms), self._is_timed
 
         def follow(searches: Iterable[Iterator[WantedRuns]]) -> None:
             # Without a time limit, one process takes arm after arm, so each is compiled once.
@@ -163,7 +167,7 @@ class _Sweep:
             sampler = Sampler(plan.spaces[arm], plan.values[arm][0], plan.budget, add)
         common = (self._searches[arm], len(entry.settings), design.first_seeds)
         if rates := design.listed_rates(arm):
-            extend, is_timed = 0 if entry.own_rates else design.extend, self._deadline < math.inf
+            extend, is_timed = 0 if entry.own_rates else design.extend, self._is_timed
             yield from self._requests(arm, search.listed(*common, rates, extend, sampler, is_timed))
         else:
             yield from self._requests(arm, search.adaptive(*common, entry.start or 1.0, sampler))
@@ -254,11 +258,11 @@ class _Sweep:
                         "train", (trial, values, self._design.judging, thresholds), trial.arm
                     )
                 )
-        if self._deadline < math.inf:  # Every arm gets a seed before any gets the next.
+        if self._is_timed:  # Every arm gets a seed before any gets the next.
             calls.sort(key=lambda call: call.arguments[0].seed)
         last_end, left = time.monotonic(), len(calls)
         with contextlib.closing(self._execute(calls)) as reports:
-            for report in reports if last_end < self._deadline or not calls else ():
+            for report in reports if last_end < self._deadline else ():
                 self._write(self._records.write, report)
                 if report.state != "running":
                     trial = report.trial._replace(is_stopped=report.state == "stopped")

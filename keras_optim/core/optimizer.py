@@ -229,9 +229,8 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
             was_waiting = self.loader.waiting
             restore = self.loader.pair_waiting(list(zip(weights, specs, memberships, strict=True)))
             if was_waiting and not restore:
-                specs = self._specs(
-                    weights
-                )  # The options go back to the values that they were compiled with.
+                # The options go back to the values that they were compiled with.
+                specs = self._specs(weights)
             self.engine.build(weights, specs, memberships, self.add_variable)
             # Keras' wrappers and callbacks read these. Set directly, they stay plain containers.
             indices = {key: index for index, key in enumerate(keys)}

@@ -81,9 +81,8 @@ class Recover(keras.callbacks.Callback):
         self._now = _Position(self._now.step)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if (
-            self._good is None
-        ):  # The first copy is taken this late because a callback may restore a checkpoint.
+        # The first copy is taken this late because a callback may restore a checkpoint.
+        if self._good is None:
             self._good = self._copy(), self._now
             # A mask of infinities, say, is no trouble.
             self._never_finite = self._good[0].not_finite

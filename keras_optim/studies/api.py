@@ -147,12 +147,13 @@ def _as_python(kind: str, problem: Problem | str, call: dict[str, Any]) -> str:
             return f"[{', '.join(map(text, value))}]"
         return repr(value.item() if isinstance(value, np.generic) else value)
 
+    # These are left out of the command. The address of Ray may hold credentials.
     local = (
         "ray",
         "gpus_per_run",
         "output",
         "progress",
-    )  # These are left out of the command. The address of Ray may hold credentials.
+    )
     source = repr(loading.absolute(problem)) if isinstance(problem, str) else "problem"
     listed = ", ".join(
         f"{k}={text(v)}" for k, v in call.items() if k not in local and v is not None

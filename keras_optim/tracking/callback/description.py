@@ -30,9 +30,8 @@ def parameters(optimizer: keras.Optimizer, suffix: str = "") -> dict[str, str]:
     for each, member in zip(inner, suffixes(inner), strict=True):
         config = each.get_config()
         config.pop("name", None)
-        config.pop(
-            "wraps", None
-        )  # A modifier's list of classes is left out, since `algorithm` names them.
+        # A modifier's list of classes is left out, since `algorithm` names them.
+        config.pop("wraps", None)
         if "learning_rate" in config and isinstance(
             keras_internals.rate_source(each), keras.Variable
         ):

@@ -56,9 +56,8 @@ class FitFollower:
         model, self._batch = self._model, batch
         if self._is_minimizing:
             return
-        if (
-            self._losses is None
-        ):  # This waits for the first batch, because a callback may restore a checkpoint.
+        # This waits for the first batch, because a callback may restore a checkpoint.
+        if self._losses is None:
             recorder = self.session.recorder
             recorder.follow(structure.optimizers(model))
             # Without a count, `initial_epoch` says nothing about the steps done.

@@ -1,4 +1,4 @@
-"""The interface between the shared step and a backend, and the portable way to run a graph."""
+"""What each backend must implement, and the fallback that runs a graph in its own operations."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -64,12 +64,12 @@ class Backend(ABC):
         return self.read(variable)
 
     def for_bookkeeping(self, variable: Variable) -> tuple[Arrays, Tensor]:
-        """The fastest array library for small sums on the variable's device, and its value."""
+        """The fastest array library for small tensors like this variable, and its value there."""
         value = self.read(variable)
         return self.arrays_beside(value), value
 
     def start_reading(self, scalar: Tensor) -> Callable[[], Tensor]:
-        """Returns a function that reads the scalar, and waits for no work that is queued later."""
+        """Start copying a scalar to the host. Returns a function that waits only for that copy."""
         return lambda: scalar
 
     def assign(self, variable: Variable, value: Tensor) -> None:
@@ -77,7 +77,7 @@ class Backend(ABC):
         variable.assign(value)
 
     def adopt(self, variable: Variable, array: np.ndarray) -> None:
-        """Like `assign`, for an array that nothing else will use."""
+        """Like `assign`, but the variable may take over the array's memory without a copy."""
         self.assign(variable, array)
 
     def view(self, tensor: Tensor) -> np.ndarray:
@@ -93,7 +93,7 @@ class Backend(ABC):
         """Whether its value can be read now: not in a trace, not unset, and not held by `fit`."""
 
     def is_lent(self, variable: Variable) -> bool:
-        """Whether a running `fit` holds the value, so that the variable can't be used."""
+        """Whether a running `fit` has taken the value out of the variable, as it does on JAX."""
         return False
 
     def beside(self, weight: Variable) -> contextlib.AbstractContextManager[Any]:
@@ -101,7 +101,7 @@ class Backend(ABC):
         return contextlib.nullcontext()
 
     def scalar_scope(self) -> contextlib.AbstractContextManager[Any]:
-        """A scope for counters, hyperparameters and schedules."""
+        """The scope for counters, hyperparameters and schedules, which may keep them on the CPU."""
         return contextlib.nullcontext()
 
     def scope_of(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
@@ -161,7 +161,7 @@ class Backend(ABC):
     # Control
 
     def entry_point(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Decorate the method through which every step passes."""
+        """A decorator for the functions that start a step, such as `Optimizer.apply`."""
         return method
 
     def untraced(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,7 +170,7 @@ class Backend(ABC):
 
     @abstractmethod
     def is_tracing(self, counter: Variable) -> bool:
-        """Whether this step is being frozen into a program that won't notice later changes."""
+        """Whether the step is being traced, so that later changes in Python won't affect it."""
 
     def is_in_lockstep(self) -> bool:
         """Whether other processes must compile the very same program as this one."""
@@ -188,7 +188,7 @@ class Backend(ABC):
         if_false: Callable[[], None],
         variables: Iterable[Variable],
     ) -> None:
-        """Run one of two actions, which write to none but these variables."""
+        """Run one of two functions, depending on `condition`. They may write only `variables`."""
         self.choose(condition, if_true, if_false)
 
     def branch_in_place(
@@ -198,7 +198,7 @@ class Backend(ABC):
         if_false: Callable[[], None],
         variables: Iterable[Variable],
     ) -> None:
-        """Like `branch`, but without copying the variables, which costs a short action much."""
+        """Like `branch`, but never copies the variables. A copy would dominate a sparse update."""
         self.branch(condition, if_true, if_false, variables)
 
     def on_replicas(
@@ -243,7 +243,10 @@ class Backend(ABC):
         stages: Sequence[Stage],
         launch: Callable[[Stage, dict[str, Tensor]], dict[str, Tensor]] | None = None,
     ) -> dict[str, Tensor]:
-        """`launch` runs an elementwise stage as a kernel, given the temporaries so far."""
+        """Run the stages in order, write the job's variables, and return its results.
+
+        If given, `launch` runs each elementwise stage as a kernel. It gets the temporaries so far.
+        """
         values: dict[str, Tensor] = {}
         for stage in stages:
             if stage.is_elementwise and launch:
@@ -264,7 +267,7 @@ class Backend(ABC):
                 for name, tensors in kept.items():
                     tensors.append(outputs[name])
             values.update({name: self._stack(tensors) for name, tensors in kept.items()})
-        # What array stages made is written last, so that every stage reads the old values.
+        # Write the other stages' outputs last, so that every stage reads the old values.
         for name, variables in job.variables.items():
             if name in values:
                 self.write_all(variables, self.arrays.unstack(values[name]))
@@ -315,7 +318,10 @@ class Backend(ABC):
     def _scalars(
         self, lowered: Lowered, stage: Stage, inputs: Mapping[str, Any], table: Table
     ) -> tuple[Arrays, dict[str, Tensor]]:
-        """The arrays to compute with, and the body's scalars: vectors, or one for all weights."""
+        """The array library for the stage's device, and the scalars that the stage's body needs.
+
+        Each is a vector with one element per weight, or a single value if all weights share it.
+        """
         given = [inputs[name][0] for name in stage.tensors]
         given += [inputs[name] for name in stage.temporaries]
         arrays = self.arrays_beside([*given, *table.shared.values()][0])
@@ -366,7 +372,7 @@ class Backend(ABC):
 
 
 def _check_shape(gradient: Any, weight: Variable) -> None:
-    """Sizes that are not known yet are checked when the step runs."""
+    """Raise if the gradient's shape is not the weight's. Unknown sizes are checked at run time."""
     shape = getattr(gradient, "shape", None)
     if shape is None or getattr(shape, "rank", 0) is None:
         return

@@ -1,4 +1,4 @@
-"""Whether a job can use CPU kernels, and getting them. Numba is loaded only if it can."""
+"""Decides whether a job can use CPU kernels, and compiles them. Numba is imported only if so."""
 
 import functools
 import importlib
@@ -33,7 +33,7 @@ def kernel_of(stage: Stage) -> Any:
 
 
 def schedule(lowered: Lowered, stage: Stage, width: int, threads: int, pool: int = 0) -> Any:
-    """What the launcher needs in order to run a stage. `width` is that of the settings' table."""
+    """The launch description for a stage. `width` is the number of columns in the settings."""
     useful = _module().useful_threads(lowered.sizes, threads, bool(pool))
     return kernel_of(stage).schedule(
         stage.plan, lowered.sizes, lowered.columns, width, useful, pool

@@ -1,4 +1,4 @@
-"""What the step hands to a backend: a lowered graph, weights to run it on, and the settings."""
+"""The units of work that a backend runs: a graph, the weights to run it on, and its scalars."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,5 +56,5 @@ class Way(NamedTuple):
     """How a job runs, for `explain`."""
 
     name: str
-    #: Why the job can't take this device's fastest way. Empty if it does.
+    #: Why the job can't use the fastest implementation for its device, or None if it does.
     reason: str | None = None

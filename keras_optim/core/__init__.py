@@ -1,4 +1,4 @@
-"""The Keras classes that algorithms and modifiers derive from, and what they own."""
+"""The base classes of optimizers and modifiers, and the objects that hold their state."""
 
-# Importing Keras loads our optimizers, which must not find a module here half-initialised.
+# Importing Keras imports our optimizers. Do it first, or they would meet a half-imported module.
 import keras  # noqa: F401

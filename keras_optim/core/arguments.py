@@ -9,7 +9,7 @@ from keras_optim.core import spelling
 from keras_optim.rules.options import NO_DEFAULT
 
 _Parameter = inspect.Parameter
-#: Keras' own step calls these. Ours would ignore a subclass's version, and so give another result.
+#: Methods that Keras' own step calls. Ours never does, so an override would be silently ignored.
 _KERAS_HOOKS = (
     *("update_step", "_backend_update_step", "_backend_apply_gradients", "_parallel_update_step"),
     *("_clip_gradients", "_apply_weight_decay", "_use_weight_decay"),
@@ -18,7 +18,11 @@ _KERAS_HOOKS = (
 
 
 class Declarative(type):
-    """The metaclass of optimizers. It tells one when its constructors have all returned."""
+    """The metaclass of optimizers.
+
+    It rejects overrides of Keras' step methods, builds the signature from the declared options, and
+    calls `finish_construction` after the outermost `__init__` has returned.
+    """
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         for base in cls.__mro__:
@@ -68,9 +72,9 @@ def names(cls: type) -> set[str]:
 
 
 def bind(cls: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The value of each option that is given or has a default, with the other arguments."""
+    """The constructor's arguments by name, with defaults filled in and options validated."""
     declared, known = cls.declared_options(), signature(cls)
-    keywords = _without_idle(keywords, declared)
+    keywords = _without_ignored(keywords, declared)
     for name in keywords.keys() - declared.keys() - known.parameters.keys():
         raise ValueError(
             spelling.unknown_argument(cls.__name__, name, {*known.parameters, *declared})
@@ -81,8 +85,8 @@ def bind(cls: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> d
     return {k: declared[k].check(k, v) if k in declared else v for k, v in values.items()}
 
 
-def _without_idle(keywords: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str, Any]:
-    """Keras accepts these and does nothing with them, so scripts have them."""
+def _without_ignored(keywords: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the arguments that Keras accepts but ignores, so that existing scripts still run."""
     kept = dict(keywords)
     if "decay" not in declared and kept.pop("decay", None) is not None:
         advice = spelling.FOREIGN["decay"]

@@ -1,4 +1,4 @@
-"""Decides what loading does with saved state. These functions change nothing."""
+"""Decides whether a checkpoint's state may be loaded into an optimizer. `loader.py` loads it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,21 +11,22 @@ from keras_optim.state.checkpoint import Checkpoint
 from keras_optim.state.settings import Membership
 from keras_optim.state.spec import WeightSpec
 
-#: These change how a step is computed or how the state is stored, not what it means.
-_FREE_OPTIONS = ("fused", "state_dtype", "ns_dtype", "skip_nonfinite", "skip_spikes")
+#: A checkpoint resumes even if these differ, because they don't change what the state means.
+_MAY_DIFFER = ("fused", "state_dtype", "ns_dtype", "skip_nonfinite", "skip_spikes")
 
 
 class Receiver(NamedTuple):
-    """The optimizer that is to take the state."""
+    """What `decide` needs to know about the optimizer that the state would be loaded into."""
 
-    #: In the form of a checkpoint's header.
+    #: Its algorithm and options, in the same form as a checkpoint's header.
     description: dict[str, Any]
     options: Mapping[str, Option]
     former_defaults: Mapping[str, Any]
-    #: Whether it was made from a config.
+    #: Whether `from_config` created it, as `load_model` does.
     is_copy: bool
     #: Whether it has taken a step itself. Loading state does not count.
     has_stepped: bool
+    #: Whether its step count is above zero, from training or from an earlier load.
     has_state: bool
 
 
@@ -36,7 +37,7 @@ class Refusal(NamedTuple):
 class Resumption(NamedTuple):
     #: The rate and the options to take from the file.
     values: dict[str, Any]
-    #: Whether the optimizer was made from the same file's config.
+    #: Whether the optimizer was created from the config in the same file, as by `load_model`.
     is_own: bool
     warning: str | None = None
 
@@ -52,7 +53,9 @@ def decide(header: dict[str, Any], version: int, receiver: Receiver) -> Refusal 
         and (header["options"].get(name), own["options"][name])
         == (value, receiver.options[name].default)
     }
-    if reason := _misfit(header, version, own | {"options": own["options"] | former}, receiver):
+    if reason := _why_unusable(
+        header, version, own | {"options": own["options"] | former}, receiver
+    ):
         return Refusal(reason)
     values, current = numbers_of(header, own["constructed"]), numbers_of(own, own["constructed"])
     is_own = receiver.is_copy and not receiver.has_stepped and _same(values, current)
@@ -69,7 +72,8 @@ def decide(header: dict[str, Any], version: int, receiver: Receiver) -> Refusal 
         for name, value in values.items()
         if not _same({name: value}, current)
         and not (name == "learning_rate" and None in (value, current[name]))
-        # What the script changed after constructing the optimizer, and before any step or load.
+        # Warn only if loading undoes a value that the script assigned to a fresh optimizer.
+        # Format 1 doesn't record the constructor's values, so there every difference counts.
         and (
             version == 1
             or (
@@ -84,13 +88,13 @@ def decide(header: dict[str, Any], version: int, receiver: Receiver) -> Refusal 
         f"This checkpoint {why}. It replaced the compiled {', '.join(replaced)}. To train with "
         "other values, assign them after loading."
     )
-    # A header only describes a schedule. The optimizer has the schedule itself.
+    # The header holds only a description of a schedule, so the optimizer keeps its own.
     numbers = {k: v for k, v in values.items() if not _is_schedule(v)}
     return Resumption(numbers | former, is_own, warning if replaced else None)
 
 
 def numbers_of(description: dict[str, Any], names: Any) -> dict[str, Any]:
-    """The values that a callback may have changed."""
+    """The learning rate, its scale and the named options: what a callback may have changed."""
     options = {
         name: description["options"][name] for name in names if name in description["options"]
     }
@@ -101,10 +105,10 @@ def _is_schedule(value: Any) -> bool:
     return isinstance(value, dict)
 
 
-def _misfit(
+def _why_unusable(
     header: dict[str, Any], version: int, own: dict[str, Any], receiver: Receiver
 ) -> str | None:
-    """Why this algorithm can't go on from that state at all."""
+    """Why the saved state is unusable here, such as a different algorithm. None if it is usable."""
     if header["algorithm"] != own["algorithm"]:
         return f"it was saved by {header['algorithm']}, but this is {own['algorithm']}"
     for name, option in receiver.options.items():
@@ -114,7 +118,7 @@ def _misfit(
             differs = theirs != ours
         else:
             differs = option.structure(theirs) != option.structure(ours)
-        is_free = name in _FREE_OPTIONS or (version == 1 and name == "initial_accumulator_value")
+        is_free = name in _MAY_DIFFER or (version == 1 and name == "initial_accumulator_value")
         if differs and not is_free and name in header["options"]:
             return _saved_with(name, theirs, ours)
     if receiver.has_stepped and "bias_correction" in (header["constructed"] or ()):
@@ -124,7 +128,7 @@ def _misfit(
 
 
 def _difference(header: dict[str, Any], own: dict[str, Any]) -> str | None:
-    """How the two optimizers were set up differently, beyond what makes the state unusable."""
+    """How the two optimizers' constructor arguments, schedules or groups differ, or None."""
 
     def setup(description: dict[str, Any]) -> dict[str, Any]:
         values = {**description["constructed"], **description["arguments"]}
@@ -132,7 +136,7 @@ def _difference(header: dict[str, Any], own: dict[str, Any]) -> str | None:
         return values | {"groups": description["groups"]}
 
     theirs, ours = setup(header), setup(own)
-    names = [k for k in ours if k not in _FREE_OPTIONS and not _same({k: ours[k]}, theirs)]
+    names = [k for k in ours if k not in _MAY_DIFFER and not _same({k: ours[k]}, theirs)]
     return "; ".join(_saved_with(name, theirs.get(name), ours[name]) for name in names) or None
 
 
@@ -141,7 +145,7 @@ class Pairs(NamedTuple):
     indices: list[int | None]
     #: Why the saved state of some weights does not fit them.
     misfits: list[str]
-    #: Every reason why this is not the very run that was saved.
+    #: All signs that this is not the run that was saved. They include the `misfits`.
     objections: list[str]
 
 
@@ -152,7 +156,10 @@ def pair(
     has_stepped: bool,
     is_own: bool,
 ) -> Pairs:
-    """If the weights `are_loaded` already, their values help to identify them."""
+    """Match each weight to its saved state, and list whatever does not match.
+
+    `are_loaded` says that the model's weights have been loaded, so their values identify them.
+    """
     indices = pairing.pair_up([each[0] for each in weights], saved.entries, are_loaded)
     is_strict = saved.version > 1 and not has_stepped
     misfits, objections = [], []
@@ -176,7 +183,7 @@ def pair(
 
 
 def _same(values: dict[str, Any], others: dict[str, Any]) -> bool:
-    """None and 0 are the same decay."""
+    """Whether `others` has all these values. None equals 0, since both mean no weight decay."""
     return all((value or None) == (others.get(name) or None) for name, value in values.items())
 
 

@@ -1,4 +1,4 @@
-"""What an optimizer owns: its rule, its options and rate, and once it is built its stepper."""
+"""Holds an optimizer's update rule, options and learning rate, and after `build` its `Stepper`."""
 
 import dataclasses
 import functools
@@ -25,9 +25,9 @@ from keras_optim.state.state import (
 from keras_optim.step.stepper import Stepper
 from keras_optim.step.tracer import Tracer
 
-#: Options that decide which variables there are, whatever the rule.
+#: Options of every optimizer that decide which variables it creates.
 _SHAPING = ("use_ema", "gradient_accumulation_steps", "state_dtype")
-#: Stands in for a model's weights where a question comes before `build`.
+#: Dummy weights, for questions such as `slot_names` that are asked before `build`.
 _MATRIX, _VECTOR = Weight((3, 2)), Weight((3,))
 
 
@@ -39,7 +39,7 @@ class Engine:
         shaping_options: Further options that can't change once the variables exist.
     """
 
-    #: Keras' variables, which exist once its constructor has run.
+    #: Keras' step count and learning rate. They are set after Keras' constructor has run.
     counter: Variable
     rate: Scheduled
 
@@ -52,9 +52,10 @@ class Engine:
         self.stepper: Stepper | None = None
         #: Whether one of Keras' wrappers holds the optimizer.
         self.is_wrapped = False
-        # Only one process logs, but all must measure if their programs must be the same.
+        # A watcher is a logger that wants the step's norms. If all processes must compile the same
+        # program, all of them compute the norms, although only one logs.
         self._watchers = int(backend.is_in_lockstep())
-        #: Whether a compiled step may exist that does not measure.
+        #: Whether a step was traced while no logger was attached, and so computes no norms.
         self.has_unwatched_trace = False
 
     @property
@@ -75,7 +76,7 @@ class Engine:
     # Building
 
     def specs(self, kinds: Sequence[tuple[Weight, str, bool]]) -> list[WeightSpec]:
-        """From each weight's description, its dtype, and whether its gradient overwrites it."""
+        """A `WeightSpec` for each triple of a weight, its dtype and `overwrite_with_gradient`."""
         rule, options = self.rule(), self.settings.values
 
         @functools.cache
@@ -109,23 +110,24 @@ class Engine:
     def _tracer(self, specs: list[WeightSpec]) -> Tracer:
         rule = self.rule()
         if self.stepper and not self.stepper.tracer.rule.ignores_zeros:
-            # Slots stay when an option such as `momentum` is turned down to 0.
+            # The slots remain after `momentum` is set to 0, and all their rows need updating.
             rule = dataclasses.replace(rule, ignores_zeros=False)
         self.settings.baked.clear()
         return Tracer(rule, self.settings, specs, dtype_for(specs))
 
     def replan(self) -> None:
+        """Trace the rule again, after a change that affects its graph. The variables are kept."""
         if state := self.state:
             tracer = self._tracer([parameter.spec for parameter in state.parameters])
             self.stepper = Stepper(tracer, state, self.rate, self._watchers > 0)
 
     def sample(self, is_matrix: bool = True) -> tuple[Tracer, WeightSpec]:
-        """A tracer for a made-up weight."""
+        """A tracer and a spec for a dummy weight, for inspecting the rule before `build`."""
         [spec] = self.specs([(_MATRIX if is_matrix else _VECTOR, "float32", False)])
         return Tracer(self.rule(), self.settings, [spec], "float32"), spec
 
     def add_watcher(self) -> None:
-        """Steps that are taken or compiled while it has any watcher measure themselves."""
+        """Attach a logger. While any is attached, steps also record gradient and update norms."""
         self._count_watchers(1)
 
     def remove_watcher(self) -> None:
@@ -139,7 +141,7 @@ class Engine:
     # Options
 
     def option(self, name: str) -> Any:
-        """While a rule is traced, a scheduled option is its schedule. Otherwise it is a number."""
+        """The option's value. A schedule is evaluated, except while the rule is being traced."""
         settings = self.settings
         if settings.options[name].width and settings.is_tracing:
             settings.baked.add(name)
@@ -163,7 +165,7 @@ class Engine:
             self.state.write_settings()
 
     def checked(self, name: str, value: Any) -> Any:
-        """A schedule is judged by its first value."""
+        """Validate a value for this option. For a schedule, validate its value at step 0."""
         option = self.settings.options[name]
         value = option.check(name, value)
         if callable(value):
@@ -179,7 +181,7 @@ class Engine:
             if others:
                 raise ValueError(f"Only one of `{others[0]}` and `{name}` can be set.")
         if name == "loss_scale_factor" and value is None and name in settings.values:
-            # This is the only sign that Keras' wrappers give of having wrapped us.
+            # Keras' wrappers set this to None on the inner optimizer. We have no other way to tell.
             self.is_wrapped = True
         if state is None:
             settings.values[name] = value
@@ -218,7 +220,10 @@ class Engine:
             settings.baked = baked
 
     def _variables(self, specs: list[WeightSpec], is_built: bool) -> set[Any]:
-        """What decides the variables: those that the specs have, or that the options call for."""
+        """A comparable description of the optimizer's variables.
+
+        With `is_built`, it describes those that exist. Otherwise, those that the options need.
+        """
         slots = {spec.weight: spec.slots for spec in specs if not spec.is_overwritten}
         if not (is_built and specs):
             rule = self.rule()
@@ -231,6 +236,7 @@ class Engine:
         return {*fixed, *own, skips}
 
     def require_access(self, name: str) -> None:
+        """Raise if JAX's `fit` has taken the variables' values, so that a write would be lost."""
         if backend.is_lent(self.counter):
             raise RuntimeError(
                 f"`{name}` can't be set while `fit` holds the optimizer's state. In a callback, "
@@ -271,7 +277,10 @@ class Engine:
         self.write_settings()
 
     def rate_number(self) -> float | None:
-        """The variable's value, as it was typed if the variable still holds that."""
+        """The learning rate, or None under a schedule.
+
+        If it is unchanged, this is the number that the user gave, without float32's rounding.
+        """
         if self.rate.variable is None:
             return None
         stored, typed = as_array(self.rate.variable), self.settings.typed_rate

@@ -15,7 +15,10 @@ from keras_optim.state.settings import UNGROUPED, Membership
 
 
 class Grouping:
-    """`key_of` is how Keras tells weights apart."""
+    """Manages an optimizer's parameter groups and its exclusions from weight decay.
+
+    `key_of` returns the key by which Keras identifies a weight.
+    """
 
     def __init__(self, engine: Engine, key_of: Callable[[Variable], Any]) -> None:
         self._engine, self._settings, self._key_of = engine, engine.settings, key_of
@@ -126,7 +129,7 @@ class Grouping:
         ]
 
     def relist(self) -> None:
-        """Make the groups and exclusions list the weights that now belong to them."""
+        """Update each group's list of weights, and the exclusions, after a checkpoint is loaded."""
         state, settings = self._engine.built_stepper().state, self._settings
         excluded = [each.weight for each in state.parameters if not each.membership.decays]
         singled_out = [each for each in excluded if not settings.exclusions.matches(each.name)]

@@ -1,4 +1,4 @@
-"""Two places where Keras must treat our optimizers differently. Neither affects its own."""
+"""Patches two methods of Keras for our optimizers. Keras' own optimizers are not affected."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def is_multi(optimizer: keras.Optimizer | None) -> bool:
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """The compiled one and those in other attributes, as a GAN's are, without wrappers."""
+    """All of a model's optimizers, unwrapped: the compiled one, and any in other attributes."""
     held = (each for _, each in owners.attributes(model, keras.Optimizer))
     return list({id(inner): inner for each in held for inner in unwrap(each)}.values())
 
@@ -33,7 +33,7 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 def install(ours: Any) -> None:
     @wrapt.patch_function_wrapper(keras.Optimizer, "load_own_variables")
     def load_wrapper_alone(load: Any, optimizer: Any, arguments: Any, keywords: Any) -> Any:
-        """A wrapper would load our variables too, by position. Ours load themselves, by name."""
+        """Load only a wrapper's own variables. Keras would also load ours, by position."""
         if not (optimizer.built and any(isinstance(each, ours) for each in unwrap(optimizer))):
             return load(*arguments, **keywords)
         [store], own = arguments, vars(optimizer)["_variables"]
@@ -45,11 +45,11 @@ def install(ours: Any) -> None:
 
     @wrapt.patch_function_wrapper(keras.Model, "make_train_function")
     def resume_first(make: Any, model: keras.Model, arguments: Any, keywords: Any) -> Any:
-        """Takes an average out of the model, since Keras takes a gradient before it calls us."""
+        """Swap the training weights back in, before Keras computes a gradient at the average."""
         compiled: Any = getattr(model, "optimizer", None)
         for each in optimizers_of(model):
             if isinstance(each, ours) and each.has_average:
-                # Loaded state, and what `tf.train.Checkpoint` restores, waits for the variables.
+                # State from a file or a `tf.train.Checkpoint` is applied only on `build`.
                 if each in unwrap(compiled) and model.built and not compiled.built:
                     with backend.scope_of(model):
                         compiled.build(model.trainable_variables)

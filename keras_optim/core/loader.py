@@ -20,7 +20,7 @@ from keras_optim.state.spec import WeightSpec
 from keras_optim.state.state import as_array, set_counter
 from keras_optim.step import averaging
 
-_KEEPING = (
+_HOW_TO_KEEP_STATE = (
     "To keep the state, compile the optimizer as the saved one was, and assign any new values "
     "after loading"
 )
@@ -34,12 +34,15 @@ class Accepted(NamedTuple):
     resumption: decision.Resumption
     #: The optimizer's path within the model's file. Empty if it was loaded alone.
     path: str
-    #: The values that loading replaces.
+    #: The option values from before loading, to put back if the state is refused later.
     replaced: dict[str, Any]
 
 
 class Loader:
-    """Saves and loads state. `identity` gives the algorithm's name and its plain arguments."""
+    """Saves and loads one optimizer's state.
+
+    `identity` returns the algorithm's name, and any constructor arguments that are not options.
+    """
 
     #: The rate and the numeric options as constructed. They decide whether state resumes.
     constructed: dict[str, Any]
@@ -93,7 +96,10 @@ class Loader:
         return self._engine.state is not None and self._engine.state.has_stepped
 
     def load(self, store: Any, unbuild: Callable[[], Callable[[], None]]) -> None:
-        """`unbuild` drops the optimizer's variables, and returns what builds it again."""
+        """Load the state in `store`, or warn or raise if it does not fit.
+
+        `unbuild` deletes the optimizer's variables, and returns a function that builds them again.
+        """
         engine, keys = self._engine, set(store.keys())
         path = getattr(store, "_h5_entry_path", None) or ""
         if "header" not in keys:
@@ -114,9 +120,10 @@ class Loader:
             k: v for k, v in engine.settings.values.items() if k in outcome.values
         }
         accepted = Accepted(saved, outcome, path, before)
-        # An old file may bring back a former default that decides the shapes of the slots.
+        # An old file may restore an old default that changes the slots' shapes, as SOAP's does.
         reshapes = engine.state and outcome.values.keys() & self.former_defaults.keys()
-        if reshapes and self._has_stepped:  # Its state is about to go, so look before that.
+        # Rebuilding discards the current state, so first check that the file is for these weights.
+        if reshapes and self._has_stepped:
             shapes = [list(each.weight.shape) for each in engine.built_stepper().state.parameters]
             if shapes != [list(each["shape"]) for each in saved.header["weights"]]:
                 self._refuse("it is for other weights")
@@ -142,7 +149,10 @@ class Loader:
     def pair_waiting(
         self, weights: list[tuple[Variable, WeightSpec, Membership]]
     ) -> Callable[[], None] | None:
-        """Call this before the variables are made. If the state fits, the result fills them."""
+        """Match state that was loaded before `build` to the weights.
+
+        If it fits, returns a function that copies it into the variables once they exist.
+        """
         accepted = self.waiting
         if accepted is None or (indices := self._pair(accepted, weights)) is None:
             return None
@@ -153,7 +163,7 @@ class Loader:
     ) -> list[int | None] | None:
         is_own, are_loaded = accepted.resumption.is_own, _are_weights_loaded(accepted.path)
         pairs = decision.pair(accepted.saved, weights, are_loaded, self._has_stepped, is_own)
-        # A model that comes from the same file opens even if some weights are new or gone.
+        # `load_model` must succeed even if some weights have no saved state, or the reverse.
         if pairs.objections and not (is_own and accepted.path):
             self._refuse(pairs.objections[0])
             return None
@@ -193,8 +203,8 @@ class Loader:
         if settings.baked & values.keys() or any(map(callable, values.values())):
             engine.replan()
 
-    def _refuse(self, reason: str, advice: str = _KEEPING) -> None:
-        """Start afresh, unless that would throw away steps that this optimizer has taken."""
+    def _refuse(self, reason: str, advice: str = _HOW_TO_KEEP_STATE) -> None:
+        """Reject the saved state. Warn and reset the optimizer, or raise if it has taken steps."""
         if self._has_stepped:
             raise CheckpointError(f"{reason}, and this optimizer has already stepped")
         _warn(
@@ -202,7 +212,8 @@ class Loader:
             f"the saved state does not fit it: {reason}. {advice}."
         )
         engine = self._engine
-        was_written = bool(as_array(engine.counter))  # An earlier file has set these.
+        # It has taken no step, so a count above zero means that an earlier file was loaded.
+        was_written = bool(as_array(engine.counter))
         if accepted := self.waiting:
             taken = accepted.resumption.values
             now = decision.numbers_of(self.describe(), taken)

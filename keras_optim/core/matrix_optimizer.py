@@ -24,11 +24,13 @@ def _check_axes(name: str, value: Any) -> dict[str, list[int] | None]:
 
 
 class MatrixOptimizer(Optimizer):
-    """Its rule finds each weight's `Matrix` in `step.matrix`, or None for a bias or a gain.
+    """Base class for optimizers that treat each kernel as a matrix of inputs by outputs.
+
+    In the rule, `step.matrix` is the weight's `Matrix`, or None for a vector such as a bias.
 
     Args:
-        input_axes: Overrides what is found. It maps a pattern for paths to those weights' input
-            axes, or to None to treat them as vectors. A later pattern wins.
+        input_axes: Overrides the input axes that are inferred from the layers. It maps a pattern
+            for weights' paths to their input axes, or to None for a vector. A later pattern wins.
     """
 
     input_axes = options.Option(_check_axes, None)
@@ -36,9 +38,9 @@ class MatrixOptimizer(Optimizer):
     shaping_options: tuple[str, ...] = ("input_axes",)
 
     def matrix_shapes(self, variables: Any = None) -> dict[str, tuple[int, ...] | None]:
-        """By path, the (inputs, outputs) that each weight is seen as, or None for a vector.
+        """Maps each weight's path to its shape as a matrix, or to None for a vector.
 
-        Without `variables`, those of the weights that the optimizer was built with.
+        `variables` defaults to the weights that the optimizer was built with.
         """
         if variables is None:
             parameters = self.engine.built_stepper().state.parameters

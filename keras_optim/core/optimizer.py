@@ -42,7 +42,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
 
     Args:
         learning_rate: A number, a Keras schedule, a function of the number of finished updates,
-            or a function of no arguments. Every other live number takes these too.
+            or a function of no arguments. So may any option that can change during training.
         weight_decay_mode: `"decoupled"` shrinks the weight by `η·weight_decay`, as Keras does.
             `"l2"` adds `weight_decay·w` to the gradient, as `torch.optim` does.
         state_dtype: `"bfloat16"` or `"int8"` stores the slots in two bytes or in one.
@@ -55,11 +55,11 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
     """
 
     default_learning_rate: ClassVar[float] = 0.001
-    #: The options that may follow the rate without their names.
+    #: The options that may be passed by position, after the learning rate.
     positional: tuple[str, ...] = ()
     #: Further options that can't change once the variables exist.
     shaping_options: tuple[str, ...] = ()
-    #: Defaults that files of formats 1 and 2 were saved under, and that such a file brings back.
+    #: Options' defaults in checkpoint formats 1 and 2. Loading such a file restores the old value.
     former_defaults: Mapping[str, Any] = MappingProxyType({})
 
     weight_decay = options.number(default=None)
@@ -78,7 +78,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
     skip_spikes = options.switch(above=1.0)
 
     built: bool
-    #: These three are for the rest of this package.
+    #: These three are internal to keras-optim, although other modules use them.
     engine: Engine
     grouping: Grouping
     loader: Loader
@@ -127,7 +127,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         self.loader.note_construction()
 
     def make_rule(self) -> Rule:
-        """The algorithm that this class's methods define, as a value."""
+        """Collect this class's formula methods in a `Rule`, which modifiers can wrap."""
         return rule_of(self, self.weight_decay_mode)
 
     # Options
@@ -152,7 +152,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
 
     @property
     def learning_rate(self) -> Any:
-        """The variable, or what the schedule gives for the next update.
+        """The learning rate's variable, or under a schedule its value for the next update.
 
         Assigning a number under a schedule rescales the schedule from then on.
         """
@@ -176,7 +176,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
     ) -> None:
-        """Leave out these weights, and those whose name matches one of the patterns."""
+        """Don't decay the weights in `var_list`, or those whose name matches `var_names`."""
         if self.built:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
         self.grouping.exclude(var_list, var_names)
@@ -192,14 +192,14 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
     ) -> None:
         """Give some weights their own rate and numeric options.
 
-        A weight belongs to the last group that takes it, and to that one alone.
+        If several groups match a weight, it belongs only to the one that was added last.
 
         Args:
             var_list: Weights.
             var_names: Regular expressions, which are searched for in each weight's path.
             rate_multiplier: The group's rate is the optimizer's times this.
             name: For messages and for MLflow. By default made from the patterns or the paths.
-            **values: Live options, such as `weight_decay` or `beta_2`: numbers or schedules.
+            **values: Numeric options, such as `weight_decay` or `beta_2`: numbers or schedules.
         """
         self.grouping.add([self.grouping.group(var_list, var_names, rate_multiplier, name, values)])
 
@@ -232,7 +232,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
                 # The options go back to the values that they were compiled with.
                 specs = self._specs(weights)
             self.engine.build(weights, specs, memberships, self.add_variable)
-            # Keras' wrappers and callbacks read these. Set directly, they stay plain containers.
+            # Keras' wrappers and callbacks read these. Bypass `__setattr__`, which would wrap them.
             indices = {key: index for index, key in enumerate(keys)}
             self.__dict__.update(_trainable_variables=weights, _trainable_variables_indices=indices)
             if self.use_ema:
@@ -243,14 +243,14 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
                 restore()
 
     def _unbuild(self) -> Callable[[], None]:
-        """Drop the variables that `build` made. Returns what builds them again."""
+        """Delete the variables that `build` made. Returns a function that builds them again."""
         weights = list(self._trainable_variables)
         del self._variables[1 + (self.engine.rate.variable is not None) :]
         self.engine.stepper, self.built = None, False
         return lambda: self.build(weights)
 
     def describe_weights(self, weights: list[Variable]) -> list[Weight]:
-        """How the rule sees each of these weights."""
+        """Each weight's shape, matrix layout and kind of device, as the rule receives them."""
         pairs = zip(weights, self.matrices(weights), strict=True)
         return [Weight(tuple(w.shape), matrix, backend.is_on_accelerator(w)) for w, matrix in pairs]
 
@@ -264,7 +264,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         return self.engine.specs(list(zip(described, dtypes, overwritten, strict=True)))
 
     def loaded_stepper(self) -> Stepper:
-        """For the rest of this package. State that was loaded and waits for `build` is put in."""
+        """Internal: the stepper. If loaded state is waiting for `build`, this builds first."""
         if self.loader.waiting and (model := owners.model_compiled_with(self._iterations)):
             model.optimizer.build(model.trainable_variables)
         return self.engine.built_stepper()
@@ -282,9 +282,9 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         return tuple({name: None for spec in specs for name in spec.slots})
 
     def slots(self, variable: Variable) -> dict[str, Any]:
-        """What the rule keeps for one weight, by name.
+        """The optimizer's state for one weight, such as Adam's moments, by name.
 
-        Each is its variable, or under a compact `state_dtype` a tensor with its values.
+        Each slot is a variable. Under a compact `state_dtype`, it is a tensor of decoded values.
         """
         self.loaded_stepper()
         [parameter] = self._parameters_of([variable])
@@ -297,7 +297,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         }
 
     def explain(self) -> str:
-        """Which way each set of weights is updated, and why, if that is not the fastest way.
+        """Say for each set of weights whether a generated kernel updates it, and if not, why.
 
         It compiles and checks the kernels that the first step would.
         """
@@ -329,7 +329,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
 
     @property
     def has_average(self) -> bool:
-        """Whether `averaged_weights` has any to give."""
+        """Whether it keeps averaged weights, through `use_ema` or as part of its algorithm."""
         return bool(self.use_ema) or self.has_own_average()
 
     def has_own_average(self) -> bool:
@@ -337,7 +337,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """Put the weights to evaluate with into the model, and afterwards restore the others.
+        """Put the averaged weights into the model, and restore the training weights on exit.
 
         They are the moving average under `use_ema`, or else the algorithm's own average. Without
         either, or if the model holds them already, nothing changes.
@@ -357,7 +357,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         return averaging.put_in(self.loaded_stepper())
 
     def resume_training(self) -> None:
-        """Put the weights to train with back. `fit` and `train_on_batch` do so by themselves."""
+        """Restore the training weights. `fit` and `train_on_batch` do this automatically."""
         if self.built and self.has_average:
             averaging.take_out(self.engine.built_stepper())
 
@@ -453,7 +453,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         return type(self).__name__
 
     def plain_arguments(self) -> dict[str, Any]:
-        """A subclass may keep an argument as a plain attribute, without declaring an option."""
+        """The constructor arguments that a subclass keeps as attributes, and not as options."""
         names = inspect.signature(type(self).__init__).parameters
         return {
             name: getattr(self, name) for name in names if name in vars(self) and name != "name"
@@ -512,7 +512,7 @@ class Optimizer(Formulas, keras.optimizers.Optimizer, metaclass=arguments.Declar
         self.loader.load(store, self._unbuild)
 
     def _lookup_dependency(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        """`tf.train.Checkpoint` asks this about each attribute that it has saved."""
+        """Refuse Keras' slots. `tf.train.Checkpoint` calls this for each attribute it restores."""
         if name in _KERAS_SLOT_LISTS and name not in vars(self):
             raise ValueError(
                 "This `tf.train.Checkpoint` holds one of Keras' own optimizers. Restore it into "

@@ -25,7 +25,7 @@ class KernelError(Exception):
 
 
 def or_reason(make: Callable[[], _Made]) -> _Made | str:
-    """What `make` returns. If it fails in any way, the reason, which is also a warning once."""
+    """Return `make()`. If it raises, return the reason as a string, and warn once per reason."""
     try:
         return make()
     except KernelError as error:
@@ -44,7 +44,10 @@ def or_reason(make: Callable[[], _Made]) -> _Made | str:
 
 
 def check(plan: KernelPlan, size: int, launch: Launch) -> None:
-    """Raise a `KernelError` if the kernel disagrees. `size` should end within a block."""
+    """Raise a `KernelError` if the kernel disagrees with NumPy.
+
+    `size` should not be a multiple of the block size, so that a partial block is tested too.
+    """
     random, program = np.random.default_rng(0), Program(plan.graph, "float64")
     operands = [
         each._replace(inner=repeats[0], count=repeats[1])
@@ -53,7 +56,7 @@ def check(plan: KernelPlan, size: int, launch: Launch) -> None:
         for each in plan.operands
     ]
     values = {each.name: _sample(each, size, random) for each in operands}
-    # In the second round, int8 state holds what the first one stored.
+    # Run twice. Int8 slots start as zeros, so only the second round decodes real values.
     for _ in range(2):
         settings = {name: _setting(plan, name, random) for name in plan.settings}
         with np.errstate(all="ignore"):
@@ -108,10 +111,11 @@ def _inputs(
 
 
 def _agrees(actual: np.ndarray, expected: np.ndarray) -> bool:
-    """A fused multiply-add can tip a comparison or a rounding, so a few values may differ outright.
+    """Whether nearly all values are close.
 
-    The inputs are near 1, so after a cancellation a value's error is that of 1 and not its own.
-    Integers hold such values in the finest units, and so differ most often.
+    A few may differ a lot, since a fused multiply-add can flip a comparison or a rounding. The
+    inputs are near 1, so a small difference of two still has the absolute error of a value near 1.
+    Integer outputs encode such small values finely, so more of them are allowed to differ.
     """
     is_float = "float" in actual.dtype.name
     absolute = 1 if not is_float else 1e-5 if actual.ndim else 1e-3

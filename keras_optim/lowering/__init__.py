@@ -1,1 +1,1 @@
-"""From a graph to what an emitter needs: graph → stages → passes over memory."""
+"""Prepares a traced graph for code generation: graph → stages → passes over memory."""

@@ -1,4 +1,4 @@
-"""What the operations' meanings need of an array library. Backends override what differs."""
+"""A NumPy-like interface for running graph operations. Each backend overrides what differs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ class Arrays:
         self.library = library
 
     def apply(self, function: str, *operands: Tensor) -> Tensor:
-        """The function that NumPy has under this name."""
+        """Call the library's equivalent of the NumPy function with this name."""
         return getattr(self.library, function)(*operands)
 
     def constant(self, value: Any, dtype: str) -> Tensor:
@@ -45,9 +45,9 @@ class Arrays:
         return self.sum(x * x, axes, keepdims)
 
     def total(self, vector: Tensor) -> Tensor:
-        """The sum of a vector, computed once although every weight will read it.
+        """The sum of a vector, for a result that every weight's update reads.
 
-        XLA would unroll a plain one into each of its readers, but leaves a running sum alone.
+        XLA would recompute a plain sum in each of those updates. It computes a `cumsum` only once.
         """
         return self.apply("cumsum", vector)[-1]
 
@@ -55,7 +55,7 @@ class Arrays:
         return self.library.max(x, axis)
 
     def checksum(self, x: Tensor) -> Tensor:
-        """An int32 that changes with any element. Integers add up alike in every order."""
+        """An int32 checksum. It sums integers, so the order of summation doesn't matter."""
         bits = self.apply("reshape", self.bitcast(self.cast(x, "float32"), "int32"), (-1,))
         mixed = bits + self.apply("right_shift", bits, self.constant(16, "int32"))
         return self.cast(

@@ -1,4 +1,4 @@
-"""A graph, lowered for a list of weights. Nothing here holds a variable."""
+"""A graph split into stages for a list of weights. It knows their sizes, not their variables."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import Node
 from keras_optim.rules.operations import Category, Kind
 
-#: The one input tensor of a graph that is no variable.
+#: The name of the gradient input. Every other input tensor of a whole graph is a variable.
 GRADIENT = "gradient"
 
 
@@ -27,8 +27,8 @@ class TableLayout(NamedTuple):
 class Stage:
     """A part of a graph that runs as one kernel, or as one list of array operations.
 
-    Without a kernel, an elementwise stage runs weight by weight. Any other runs once, on the
-    weights stacked along a first axis.
+    If an elementwise stage has no kernel, it runs on one weight at a time. A stage that is not
+    elementwise runs once, on all its weights stacked along a new first axis.
     """
 
     def __init__(self, graph: Graph, is_elementwise: bool, layout: TableLayout) -> None:
@@ -36,7 +36,7 @@ class Stage:
         self.is_elementwise = is_elementwise
         self.layout = layout
         names = [*graph.writes, *graph.reads]
-        #: The variables and the gradient, and those of the variables that it writes.
+        #: `tensors` names the variables and the gradient that it uses, and `writes` those it sets.
         self.tensors = tuple(name for name in names if not name.startswith(TEMPORARY))
         self.writes = tuple(name for name in graph.writes if name in self.tensors)
         #: All tensors whose values it reads, temporaries included.
@@ -46,7 +46,7 @@ class Stage:
         self.shared = tuple(name for name in graph.shared if name not in self.temporaries)
 
         self.settings_graph, self.prepared_graph = graph.split(_is_setting, "prepared")
-        #: Computes what follows from the settings alone, on the host.
+        #: Computes on the host the scalars that depend only on settings, such as bias corrections.
         self.settings_program = Program(self.settings_graph, layout.dtype)
         self.setting_rows = {name: layout.names.index(name) for name in self.settings_graph.inputs}
         self.host_settings = tuple(
@@ -58,7 +58,7 @@ class Stage:
             if is_elementwise and set(Graph({name: node}).inputs) <= set(layout.uniform)
         )
         scalars, body = self.prepared_graph.split(_is_known_early, "scalar")
-        #: Computes the scalars that need no sum of this stage, for all weights at once.
+        #: Computes, for all weights at once, the scalars that depend on no reduction in this stage.
         self.scalars_program = Program(scalars, layout.dtype)
         self.body = Program(body, layout.dtype, is_stacked=not is_elementwise)
         #: The backend's cache of what it compiles for this stage.
@@ -88,7 +88,8 @@ def _is_known_early(node: Node) -> bool:
 class Lowered:
     """A graph split into stages, for weights of these sizes and in these columns of the table.
 
-    Unless the graph is flat, the weights all have the shape that it was traced for.
+    A *flat* graph is elementwise apart from whole-tensor sums, so its weights may have any shapes.
+    For any other graph, all weights have the shape that it was traced for.
     """
 
     def __init__(
@@ -123,7 +124,7 @@ def is_flat_for(graph: Graph, size: int) -> bool:
 
 
 class _Keyed:
-    """Makes graphs with one key equal, so that optimizers share what is compiled from them."""
+    """A cache key that compares graphs by structure, so that optimizers share compiled code."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -137,7 +138,7 @@ class _Keyed:
 
 @functools.lru_cache(256)
 def _stages(keyed: _Keyed, layout: TableLayout, size: int | None) -> tuple[Stage, list[Stage]]:
-    """The graph as a single stage, and partitioned."""
+    """The whole graph as one stage, and its list of stages. `size` is None for a flat graph."""
     whole = Stage(keyed.graph, size is None, layout)
     if size is None:
         return whole, [whole]

@@ -1,9 +1,10 @@
 """Splits a graph into stages that alternate between kernels and array operations.
 
-Even stages work element by element on tensors of the weight's size, so a kernel can run them. Odd
-stages hold the products, factorisations and axis sums. A value that passes from one stage to a
-later one is a *temporary*. Elementwise values are computed again where a later kernel needs them,
-since that moves less memory than storing them.
+Even-numbered stages work element by element on tensors of the weight's size, so a kernel can run
+them. Odd-numbered stages hold the matrix products, factorisations and sums along axes.
+
+A value that passes from one stage to a later one is a *temporary*. A later kernel recomputes the
+elementwise values that it needs, because that moves less memory than storing them.
 """
 
 import math
@@ -22,7 +23,11 @@ def partition(graph: Graph, size: int) -> list[tuple[Graph, bool]]:
 
 
 def repetition(shape: Shape, full_shape: Shape) -> tuple[int, int] | None:
-    """`(inner, count)` such that element `i` of the full tensor meets `i // inner % count`."""
+    """How `shape` broadcasts to `full_shape`, as `(inner, count)`.
+
+    Flat element `i` of the full tensor reads element `i // inner % count` of the small one. Returns
+    None if the broadcast can't be written that way.
+    """
     kept = [axis for axis, size in enumerate(shape) if size != 1] or [0]
     start, stop = kept[0], kept[-1] + 1
     if math.prod(shape) == 1:
@@ -46,23 +51,23 @@ class _Partition:
             ):
                 self._uniform.add(node)
         self._in_kernel = self._kernel_nodes()
-        #: The earliest stage that can have each node.
+        #: For each node, the number of the earliest stage that can compute it.
         self._level: dict[Node, int] = {}
         for node in graph.nodes:
             level = max((self._level[each] for each in node.operands), default=0)
             is_odd = node not in self._in_kernel
-            self._level[node] = level if self._is_free(node) else level + (level % 2 != is_odd)
+            self._level[node] = level if self._is_cheap(node) else level + (level % 2 != is_odd)
 
     def _is_full(self, node: Node) -> bool:
         return node.kind == Kind.BLOCK or (node.kind == Kind.TENSOR and node.size == self._size)
 
-    def _is_free(self, node: Node) -> bool:
-        """Whether it costs nothing, so that every stage that needs it has its own."""
+    def _is_cheap(self, node: Node) -> bool:
+        """Whether the node is so cheap that each stage recomputes it instead of storing it."""
         if node.is_scalar:
             return node.category != Category.REDUCTION
         return node in self._uniform or (node.op in ("input", "reshape") and self._is_full(node))
 
-    def _is_small(self, node: Node) -> bool:
+    def _is_broadcast(self, node: Node) -> bool:
         return not (node.is_scalar or node in self._uniform or self._is_full(node))
 
     def _fits_kernel(self, node: Node) -> bool:
@@ -73,17 +78,20 @@ class _Partition:
             and (node.compute_dtype not in HALVES or node.op == "cast")
             and all(
                 each.dtype in (*FLOATS, "int32", "bool") and repetition(each.shape, node.shape)
-                for each in filter(self._is_small, node.operands)
+                for each in filter(self._is_broadcast, node.operands)
             )
         )
 
     def _kernel_nodes(self) -> set[Node]:
-        """The nodes to run in kernels. Work that touches no variable is not worth a launch."""
+        """The nodes to run in kernels: elementwise chains from an input or to an output.
+
+        Elementwise work between two array operations is not worth a kernel launch.
+        """
         graph = self._graph
         passable = {
             node
             for node in graph.nodes
-            if self._fits_kernel(node) or (self._is_full(node) and self._is_free(node))
+            if self._fits_kernel(node) or (self._is_full(node) and self._is_cheap(node))
         }
         reading: set[Node] = set()
         for node in filter(passable.__contains__, graph.nodes):
@@ -100,9 +108,9 @@ class _Partition:
     def _first_stage(self, node: Node) -> int:
         """The first stage that can produce this output.
 
-        A kernel returns no scalars but its sums.
+        The only scalars that a kernel returns are sums, so other scalars go to an odd stage.
         """
-        return self._level[node] | (node.is_scalar and self._is_free(node))
+        return self._level[node] | (node.is_scalar and self._is_cheap(node))
 
     def stages(self) -> list[tuple[Graph, bool]]:
         written_in = {name: self._first_stage(node) for name, node in self._graph.outputs.items()}
@@ -125,11 +133,11 @@ class _Partition:
         outputs: list[dict[str, Node]] = [{} for _ in range(count)]
         for name, number in written_in.items():
             outputs[number][name] = self._graph.outputs[name]
-        # The stage that computes each node which is not computed again elsewhere.
+        # For each node that is computed only once, the stage that computes it.
         homes = {
             node: level
             for node, level in self._level.items()
-            if not (node in self._in_kernel or self._is_free(node))
+            if not (node in self._in_kernel or self._is_cheap(node))
         }
         while True:
             before = [len(each) for each in outputs], dict(homes)
@@ -147,7 +155,7 @@ class _Partition:
     def _is_imported(self, node: Node, number: int, homes: dict[Node, int]) -> bool:
         if node in homes:
             return homes[node] < number
-        return number % 2 == 1 and not self._is_free(node)
+        return number % 2 == 1 and not self._is_cheap(node)
 
     def _needed(self, number: int, outputs: dict[str, Node], homes: dict[Node, int]) -> list[Node]:
         return in_order(outputs.values(), lambda node: self._is_imported(node, number, homes))
@@ -161,7 +169,7 @@ class _Partition:
             operands = []
             for old in node.operands:
                 operand = new[old]
-                if number % 2 == 0 and self._is_small(old):
+                if number % 2 == 0 and self._is_broadcast(old):
                     operand = nodes.apply("broadcast", operand, detail=node.shape)
                 operands.append(nodes.cast(operand, old.dtype))
             new[node] = node.with_operands(*operands)
@@ -175,5 +183,5 @@ class _Partition:
 
 
 def _storable(node: Node) -> Node:
-    """A kernel holds truth values as bits, which can't be addressed."""
+    """Cast booleans to int32. A kernel holds them as single bits, which have no address."""
     return nodes.cast(node, "int32") if node.dtype == "bool" else node

@@ -1,4 +1,4 @@
-"""Plans an elementwise stage as passes over memory. It knows no emitter."""
+"""Plans an elementwise stage as passes over memory. The LLVM and Triton kernels share this plan."""
 
 import enum
 from collections.abc import Sequence
@@ -64,12 +64,12 @@ class Operand(NamedTuple):
 
     @property
     def source(self) -> str:
-        """The name of what it reads. A small temporary has an operand for each way it repeats."""
+        """The tensor that it reads. A broadcast temporary has several operands, named `name:n`."""
         return self.name.partition(":")[0] if self.sharing == Sharing.STACKED else self.name
 
 
 class Pass(NamedTuple):
-    """One trip over the weights. It computes what it needs afresh, and stores no temporaries."""
+    """One loop over the weights' elements. It recomputes intermediate values, and stores none."""
 
     #: The nodes in the order to compute them. Sums from earlier passes count as inputs.
     nodes: list[Node]
@@ -78,14 +78,14 @@ class Pass(NamedTuple):
 
 
 class KernelPlan:
-    """`number_dtype` is that of the scalars in memory."""
+    """The operands and passes of one kernel. `number_dtype` is the dtype of scalars in memory."""
 
     def __init__(self, graph: Graph, number_dtype: str) -> None:
         self.number_dtype = number_dtype
         self.graph, repetitions = _flattened(graph)
         graph = self.graph
         self.settings = [name for name, node in graph.inputs.items() if node.kind == Kind.SETTING]
-        #: The sums that the kernel hands back come first.
+        #: All whole-tensor sums in the kernel. Those that it returns come first.
         self.sums = [graph.outputs[name] for name in graph.results]
         self.sums += [n for n in graph.nodes if n.op in SUMS and n not in set(self.sums)]
         self.results = graph.results
@@ -96,7 +96,7 @@ class KernelPlan:
             for name, node in tensors.items()
             if node.kind != Kind.SETTING
         ]
-        #: Written variables, other variables and the gradient, other inputs, other outputs.
+        #: In order: written variables, read-only variables and gradient, other inputs, outputs.
         self.operands = [
             *sorted(
                 (x for x in operands if x.sharing == Sharing.OWN), key=lambda x: not x.is_written
@@ -121,12 +121,12 @@ class KernelPlan:
         return [operand.name for operand in self.operands].index(name)
 
     def rows_of(self, node: Node) -> list[int]:
-        """Where in `sums` a sum is. Two results may be the same sum."""
+        """The node's indices in `sums`. There are several if one sum is returned twice."""
         return [row for row, each in enumerate(self.sums) if each is node]
 
 
 def _flattened(graph: Graph) -> tuple[Graph, dict[str, tuple[int, int]]]:
-    """Without reshapes, which mean nothing to a kernel, and with how each small input repeats."""
+    """The graph for flat buffers, without reshapes, and each broadcast input's `repetition`."""
     new: dict[Node, Node] = {}
     repetitions: dict[str, tuple[int, int]] = {}
     for node in graph.nodes:
@@ -144,7 +144,11 @@ def _flattened(graph: Graph) -> tuple[Graph, dict[str, tuple[int, int]]]:
 
 
 def _passes(graph: Graph, sums: list[Node]) -> list[Pass]:
-    """A sum that something waits for takes a pass. The others share the pass that writes."""
+    """Split the graph into passes.
+
+    A sum that other nodes depend on needs an earlier pass. All other sums join the last pass, which
+    writes the outputs.
+    """
     depths: dict[Node, int] = {}
     for node in graph.nodes:
         depths[node] = max(map(depths.__getitem__, node.operands), default=0) + (node.op in SUMS)

@@ -1,4 +1,4 @@
-"""The emitter for a backend's own operations: a graph as a list of calls to an array library."""
+"""Runs a graph without a generated kernel, as a list of calls to the backend's own operations."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,12 +13,12 @@ from keras_optim.rules.operations import NUMBER, OPERATIONS, Instruction, named
 
 class Call(NamedTuple):
     instruction: Instruction
-    #: None for an input.
+    #: The function that computes the operation, or None for an input.
     meaning: Callable[..., Tensor] | None
-    #: The calls that made the operands, by their positions.
+    #: The indices of the earlier calls whose results are the operands.
     operands: tuple[int, ...]
     is_scalar: bool
-    #: The operands that nothing later needs.
+    #: The operands that no later call needs, and which can be freed.
     last_uses: tuple[int, ...]
 
 
@@ -33,7 +33,7 @@ class Program:
     """A graph as a flat list of calls. They are plain tuples, which `torch.compile` can unroll.
 
     Args:
-        number_dtype: That of the scalars.
+        number_dtype: The dtype that scalars are computed in.
         is_stacked: Whether tensors hold several weights along a further first axis. Scalars are
             then vectors along it.
     """
@@ -75,8 +75,10 @@ class Program:
         return {name: values[position] for name, position in self.outputs.items()}
 
     def on_numpy(self) -> Callable[[Mapping[str, Tensor]], list[Tensor]]:
-        """Like `run`, with constants and functions looked up once. For the settings of each step,
-        where Python's overhead is most of the time."""
+        """A faster `run` for NumPy, which looks up constants and functions only once.
+
+        It is used for each step's settings, where most of the time goes to Python's overhead.
+        """
         start: list[Any] = [None] * len(self.calls)
         inputs, steps = [], []
         for position, (instruction, meaning, operands, _, _) in enumerate(self.calls):

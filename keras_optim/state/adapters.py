@@ -1,4 +1,4 @@
-"""LoRA's adapters, which Keras merges into their kernel on saving, and sets to zero on loading."""
+"""Handles LoRA adapters. Keras merges them into the kernel on saving and zeroes them on loading."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ def is_adapter(path: str) -> bool:
 
 
 def revive(weights: Sequence[Variable]) -> None:
-    """Draw the first factor anew wherever both are zero, since neither would get a gradient again.
+    """Reinitialise an adapter's first factor if both are zero, or neither would get a gradient.
 
-    Their product stays zero, so the model computes what it did. Replicas draw the same numbers.
+    Their product stays zero, so the model's output is unchanged. A fixed seed keeps replicas equal.
     """
     for index, (first, second) in enumerate(itertools.pairwise(weights)):
         name = _name(path_of(first))

@@ -1,7 +1,7 @@
 """Saved state: a JSON header that says what it is, and named arrays.
 
 The header has the optimizer's description, and an entry for each weight. An entry says where
-each of its arrays is: small ones share a dataset, since HDF5 takes its time over each.
+each of its arrays is. Small arrays share an HDF5 dataset, because each dataset is slow to write.
 """
 
 import collections
@@ -74,7 +74,8 @@ def _write(store: Any, header: dict[str, Any], arrays: Iterable[Arrays]) -> None
         put(key, np.concatenate(parts))
     text = json.dumps(header | {"format_version": FORMAT_VERSION, "weights": entries})
     put("header", np.frombuffer(text.encode(), np.uint8))
-    # Keras' own optimizers skip a file unless it has one dataset for each of their variables.
+    # One of Keras' optimizers would load this file by position if it had as many datasets as that
+    # optimizer has variables. Pad the file to a count that none of them has.
     theirs = {own + slots * len(entries) for own in (1, 2, 3) for slots in range(6)}
     for count in itertools.takewhile(theirs.__contains__, itertools.count(len(keys))):
         store[f"padding.{count}"] = np.zeros(1, np.uint8)
@@ -159,7 +160,7 @@ class Checkpoint:
         return Membership(self.entries[index]["group"], self.entries[index]["decays"])
 
     def misfit(self, index: int, spec: WeightSpec) -> str | None:
-        """Why the state at this index can't serve a weight of this spec."""
+        """Why the saved state at this index does not fit such a weight, or None if it fits."""
         arrays = self.arrays[index]
         for name in spec.values.keys() - {LAST_WEIGHT}:
             for key, node in storage.of_arrays(name, spec.values[name], arrays).inputs.items():
@@ -169,7 +170,7 @@ class Checkpoint:
         return None
 
     def restore(self, state: OptimizerState, indices: Sequence[int | None]) -> None:
-        """A weight with no index starts afresh, and counts its updates from now."""
+        """Copy the saved state into the variables. A weight whose index is None starts afresh."""
         header = self.header
         updates = header["batches"] // (header["options"]["gradient_accumulation_steps"] or 1)
         entries = [None if index is None else self.entries[index] for index in indices]
@@ -206,7 +207,7 @@ class Checkpoint:
 
 
 def _restore_arrays(parameter: Parameter, arrays: Mapping[str, np.ndarray]) -> None:
-    """Values that were saved under another `state_dtype` are converted."""
+    """Restore one weight's state, converting it if it was saved under another `state_dtype`."""
     for name, stored in parameter.spec.values.items():
         keys = stored.inputs.keys() - {WEIGHT}
         if not keys or (name != WEIGHT and name not in arrays):

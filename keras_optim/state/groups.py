@@ -1,4 +1,4 @@
-"""Sets of weights that are treated apart: groups, and exclusions from decay."""
+"""Sets of weights with their own settings: parameter groups, and exclusions from weight decay."""
 
 import dataclasses
 import re
@@ -11,7 +11,7 @@ from keras_optim.state.schedule import serialized
 
 
 def short_path(path: str) -> str:
-    """The layer's name and the weight's. What comes before them depends on how it was built."""
+    """The last two parts, "layer/weight". Earlier parts depend on how the model was built."""
     return "/".join(path.split("/")[-2:])
 
 
@@ -29,7 +29,7 @@ class Members:
         self.keys = set(map(key_of, weights))
 
     def find(self, weights: list[Variable], key_of: Callable[[Variable], Any]) -> None:
-        """Take the weights that a config's paths name. The model's own name may have changed."""
+        """Find the weights for the paths from a saved config, even if the model was renamed."""
         if self.keys is not None:
             return
         paths = list(map(path_of, weights))

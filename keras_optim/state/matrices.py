@@ -9,7 +9,7 @@ from keras_optim.backends.base import Variable, path_of
 from keras_optim.rules.matrix import Matrix
 from keras_optim.state import owners
 
-#: Attention's biases, and gains over several axes, have a matrix's rank without being one.
+#: Names of weights that are vectors even if they have several axes, as attention's biases do.
 _VECTORS = re.compile(r"(^|_)(bias|gamma|beta|alpha|scale|gain|offset)(_\d+)?(:\d+)?$")
 _TRANSPOSED = (
     keras.layers.Conv1DTranspose,
@@ -19,7 +19,10 @@ _TRANSPOSED = (
 
 
 def find(weights: Sequence[Variable]) -> list[Matrix | None]:
-    """Shape alone can't tell attention's kernels apart, so past two axes the layer is asked."""
+    """Each weight's `Matrix`, or None for a vector.
+
+    With more than two axes, the shape doesn't show which are inputs, so this looks at the layer.
+    """
     layers = owners.layers_of(weight for weight in weights if len(weight.shape) > 2)
     return [_matrix(weight, layers.get(id(weight))) for weight in weights]
 

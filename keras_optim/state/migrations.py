@@ -32,7 +32,7 @@ def from_format_1(header: dict[str, Any], datasets: dict[str, np.ndarray]) -> No
 
 
 def from_format_2(header: dict[str, Any], arrays: list[dict[str, np.ndarray]]) -> None:
-    """While a model held its average, the weights to train with were extra arrays."""
+    """Format 2 saved the training weights as extra arrays while the model held its average."""
     header["guard"] = {}
     for entry, own in zip(header["weights"], arrays, strict=True):
         aside = {
@@ -53,7 +53,11 @@ def from_format_2(header: dict[str, Any], arrays: list[dict[str, np.ndarray]]) -
 
 
 def average_checksum(entry: dict[str, Any] | None, weight: Variable) -> int:
-    """Format 2 had another kind, so the new one is taken from the weight, if that is unchanged."""
+    """The checksum that shows whether a weight still holds the average that it was saved with.
+
+    Format 2 saved a CRC instead. If that matches, this returns the weight's checksum, and otherwise
+    a wrong one, so that the weight counts as reassigned.
+    """
     if entry is None or "average_crc" not in entry:
         return entry["average_checksum"] if entry else 0
     values = as_array(weight)

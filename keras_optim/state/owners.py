@@ -1,6 +1,6 @@
-"""Which layer made a weight, and which model holds an optimizer. Keras keeps no reference back.
+"""Finds the layer that owns a weight, and the model that owns an optimizer.
 
-So every layer is noted as it is made, from when this module is imported.
+Keras keeps no such references, so this module records every layer that is created after its import.
 """
 
 import functools

@@ -1,9 +1,9 @@
-"""Which saved state belongs to which weight.
+"""Matches each weight to its saved state.
 
-Names can't be trusted alone: Keras numbers unnamed layers per process, so `dense_1` may be the
-second layer of the saved model and the first of this one. Positions can't either, since they
-count only the weights that train. But the model's weights are loaded before their state is, so a
-weight's value shows whose state it is.
+Names alone are unreliable: Keras numbers unnamed layers per process, so `dense_1` may be the second
+layer of the saved model and the first of this one. Positions are unreliable too, since they count
+only trainable weights. But Keras loads the weights before the optimizer, so a checksum of a
+weight's values identifies it.
 """
 
 import collections
@@ -54,7 +54,7 @@ def pair_up(weights: Sequence[Variable], saved: list[Entry], are_loaded: bool) -
     pairs: dict[int, int] = {}
 
     def join(own: Callable[[int], Any], theirs: Callable[[Entry], Any]) -> None:
-        """Pair the remaining weights and entries, in order, where both have a key equally often."""
+        """Pair unmatched weights and entries by key, in order, if as many of each have that key."""
         taken = set(pairs.values())
         here, there = collections.defaultdict(list), collections.defaultdict(list)
         for index in range(len(weights)):
@@ -85,7 +85,8 @@ def pair_up(weights: Sequence[Variable], saved: list[Entry], are_loaded: bool) -
             if names == list(map(_unnumbered, paths)) and is_consistent and not is_reordered:
                 pairs |= {i: j for i, j in enumerate(indices) if _fits(weights[i], saved[j])}
                 break
-    # A weight may have changed since it was loaded. Trust names if all other pairs' names agree.
+    # A weight that changed after loading has another checksum. Match it by name, but only if the
+    # names agree in all pairs so far.
     if all(short_path(paths[i]) == short_path(saved[j]["path"]) for i, j in pairs.items()):
         for name in (str, short_path):
             join(lambda i, name=name: name(paths[i]), lambda entry, name=name: name(entry["path"]))  # type: ignore[misc]

@@ -44,11 +44,12 @@ class Scheduled:
         self.source = source
         self.variable: Variable | None = source if isinstance(source, keras.Variable) else None
         self._takes_step = self.variable is None and takes_step(source)
-        # Noted now, since a script may change them later. `lambda: ...` is meant to change.
+        # Record the numbers that the function depends on, before the script can change them. Skip
+        # a function of no arguments, whose whole purpose is to read a changing value.
         self._numbers = _outer_numbers(source) if self._takes_step else []
 
     def at(self, finished: Tensor) -> Tensor:
-        """What the function gives for the update that follows `finished` others."""
+        """The value for the next update, after `finished` updates."""
         with backend.scalar_scope():
             if isinstance(self.source, LearningRateSchedule):
                 rate = self.source(keras.ops.convert_to_tensor(finished))
@@ -60,7 +61,7 @@ class Scheduled:
             return rate if isinstance(rate, float) else keras.ops.convert_to_tensor(rate)
 
     def describe(self) -> str | None:
-        """A text that tells one schedule from another, in any process. None for a number."""
+        """A description for comparing schedules across processes, or None for a constant."""
         if self.variable is not None:
             return None
         return " and ".join([_text(self.source), *self._numbers])

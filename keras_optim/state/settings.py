@@ -1,4 +1,8 @@
-"""The values of one optimizer's options, and the numbers that a step reads them from."""
+"""One optimizer's option values, and their encoding in the hyperparameter variable.
+
+That variable is a matrix, with a column for the optimizer and one for each weight. It holds the
+*live* options: those that a compiled step reads at run time, so that they can change in training.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -10,22 +14,23 @@ from keras_optim.rules import node as nodes
 from keras_optim.rules.options import LikeDecay, Option
 from keras_optim.state.groups import Group, Members
 
-#: A row of ones. If it is 0, the user has zeroed the variables, and the options still apply.
+#: A row of ones. If it is 0, the user has zeroed the variables, so a step uses `state.fallback`.
 IS_SET = "is_set"
 RATE_MULTIPLIER = "rate_multiplier"
-#: The learning rate in the weights' precision, where Keras' variable for it has less.
+#: The learning rate as the user gave it. Keras' variable is float32 even for float64 weights.
 TYPED_RATE = "typed_rate"
 #: Live options that have one value for all weights.
 UNGROUPED = ("global_clipnorm", "loss_scale_factor", "skip_spikes")
 _OWN_ROWS = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
-#: The least number of rows. `tf.train.Checkpoint` and `set_weights` rely on the shape.
+#: Pad the variable to this many rows, since `tf.train.Checkpoint` and `set_weights` need its shape.
 _ROWS = 24
-#: A scheduled option's row holds a multiple of this marker, which says which schedule it has.
+#: A scheduled option's row holds a multiple of this in place of a value. The multiple says whether
+#: the optimizer's schedule applies, or which group's.
 _SCHEDULE_MARK = -(2.0**100)
 
 
 class Membership(NamedTuple):
-    """Which values apply to one weight."""
+    """A weight's parameter group, if it has one, and whether weight decay applies to it."""
 
     group: int | None = None
     decays: bool = True
@@ -49,7 +54,7 @@ class Settings:
         self.typed_rate = 0.0
         #: What a schedule's rates are multiplied by.
         self.rate_scale = 1.0
-        #: The live options that a rule has read from `self`, so that its graph holds their values.
+        #: Live options that the rule read from `self`, and which are thus constants in its graph.
         self.baked: set[str] = set()
         self.is_tracing = False
         self._rows_of = {
@@ -95,7 +100,7 @@ class Settings:
         ]
 
     def _own(self, group: int) -> dict[str, Any]:
-        """The values that a group sets. Its decay stands for every decay, such as Muon's second."""
+        """A group's options. Its `weight_decay` also sets others, such as `adam_weight_decay`."""
         options = self.groups[group].options
         if "weight_decay" not in options:
             return options
@@ -127,7 +132,7 @@ class Settings:
         return numbers + [0.0] * (len(self.rows) - len(numbers))
 
     def follow(self, stored: np.ndarray) -> None:
-        """Take over the numbers that were overwritten from outside, as by `set_weights`."""
+        """Update the options from the variable, which `set_weights` or the like may have set."""
         expected = self.encode(())[:, 0].astype(stored.dtype)
         changed = {row for row, a, b in zip(self.rows, stored, expected, strict=True) if a != b}
         numbers = dict(zip(self.rows, stored.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""All that a weight's graph depends on, and the variables that are kept for it."""
+"""Describes a weight for tracing: its shape, its dtype, and the variables that are kept for it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from keras_optim.rules.rule import Slot, Weight
 from keras_optim.state import storage
 
 WEIGHT, SUM, AVERAGE = "weight", "gradient_sum", "average"
-#: The weight as the optimizer last left it. It shows what anything else has changed since, and it
-#: holds the weight to train with while the model holds the rule's own average.
+#: A copy of the weight after the last update, for detecting assignments from outside. It also keeps
+#: the training weight while the model holds the rule's own average.
 LAST_WEIGHT = "last_weight"
 _SLOT = "slot."
 
@@ -24,9 +24,9 @@ class WeightSpec:
     """A weight's shape, dtype and slots. Weights that agree in those share one spec.
 
     Args:
-        is_overwritten: Marks a float8 layer's scales, whose next value is their gradient.
-        has_own_average: Whether the rule is evaluated with another value than the weight.
-        exact_slots: Further slots to keep out of compact state.
+        is_overwritten: Keras' `overwrite_with_gradient`, which a float8 layer's scales have.
+        has_own_average: Whether the rule has averaged weights of its own, as Schedule-Free does.
+        exact_slots: Further slots to keep in full precision under a compact `state_dtype`.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class WeightSpec:
         if options["use_ema"]:
             # In the weight's dtype, because Keras' `SwapEMAWeights` exchanges the two.
             self.values[AVERAGE] = like_the_weight(AVERAGE)
-        #: The slots that start from the weight, and so must start again if it is replaced.
+        #: The slots that are initialised from the weight, and so are reset if it is reassigned.
         self.shadows = [name for name, slot in self.slots.items() if callable(slot.start)]
         if self.shadows or (has_own_average and not is_overwritten):
             self.values[LAST_WEIGHT] = storage.Plain(LAST_WEIGHT, shape, dtype)

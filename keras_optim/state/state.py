@@ -20,9 +20,9 @@ CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
 # Flags, which are 1 or 0 for each weight.
 HAS_BEGUN, HAS_GRADIENT, HAS_LAST_WEIGHT = "has_begun", "has_gradient", "has_last_weight"
 HOLDS_AVERAGE = "holds_average"
-#: The scalars behind `skip_nonfinite` and `skip_spikes`.
+#: The names of the scalar variables that `skip_nonfinite` and `skip_spikes` need.
 GUARD = ("is_accepted", "skipped_updates", "skipped_in_a_row", "usual_norm")
-#: How many updates' measurements are kept, and how many scalars each has besides the weights'.
+#: The logger's history buffer: its number of rows, and the columns before the per-weight sums.
 HISTORY_LENGTH, HISTORY_SCALARS = 64, 12
 #: The sums of squares that are measured for each weight.
 MEASURES = ("gradient", "change", "weight")
@@ -46,12 +46,12 @@ class Parameter:
         self.column = column
         self.membership = membership
         self.device = backend.device_of(weight)
-        #: Whether its latest gradient was sparse, which is what `lazy` goes by.
+        #: Whether its latest gradient was sparse. `lazy` applies only to such weights.
         self.is_sparse = False
         self.variables = {WEIGHT: weight}
 
     def create(self, key: str, add_variable: AddVariable) -> None:
-        # A distribution shards by name, so only what has the weight's shape gets its name.
+        # `keras.distribution` shards by name, so name a slot after its weight only if shapes match.
         node, path = self.spec.variables[key], path_of(self.weight)
         is_alike = node.shape == self.spec.weight.shape
         owner = path.replace("/", "_").replace(":", "_") if is_alike else self.column
@@ -84,7 +84,7 @@ class Parameter:
                 backend.assign(variable, self._initializer(key)(variable.shape, variable.dtype))
 
     def read(self, name: str) -> np.ndarray:
-        """One of the spec's values, in full precision."""
+        """The weight or one of its slots, decoded to full precision."""
         stored = self.spec.values[name]
         return storage.decode(stored, {key: as_array(self.variables[key]) for key in stored.inputs})
 
@@ -103,9 +103,10 @@ class Needs(NamedTuple):
 
     #: The starting value of each scalar that it keeps.
     kept: Mapping[str, float]
-    #: Whether the scalars come from sums over all weights. Then one set lives on their device.
+    #: Whether those scalars depend on sums over all weights. If so, all weights share one set,
+    #: which lives on the device. Otherwise each weight has its own, on the host.
     shares_kept: bool
-    #: Whether it asks which update is a weight's first.
+    #: Whether the rule needs to know if an update is a weight's first.
     first_update: bool
     has_average: bool
 
@@ -113,7 +114,8 @@ class Needs(NamedTuple):
 class OptimizerState:
     """An optimizer's variables. A plain object keeps Keras and TensorFlow from wrapping them.
 
-    All-zero variables are a fresh state: the first update puts in any other starting values.
+    Zeroing all variables resets the optimizer, because the first update sets any nonzero initial
+    values itself.
     """
 
     def __init__(
@@ -130,7 +132,7 @@ class OptimizerState:
         #: Counts micro-batches.
         self.counter = counter
         self.is_traced = self.has_stepped = False
-        #: False if it is known, without a look at the device, that no weight holds its average.
+        #: False if no weight can hold its average. This saves reading the flags from the device.
         self.may_hold_average = False
         columns, options = (1 + len(parameters),), settings.values
 
@@ -156,7 +158,7 @@ class OptimizerState:
         self.fallback = self._fallback(numbers.copy())
         self.hyperparameters = add("hyperparameters", numbers)
         self.applied_rate = add("applied_learning_rate", 0.0)
-        #: For each weight, the updates that there had been when it joined.
+        #: For each weight, the optimizer's update count when that weight began to train.
         self.starts = add("starts", np.zeros(columns), counter.dtype)
         self.shares_kept = shared = needs.shares_kept
         self.kept = {
@@ -177,12 +179,12 @@ class OptimizerState:
         self.checksums = add("checksums", np.zeros(columns), "int32") if needs.has_average else None
         skips = options["skip_nonfinite"] or options["skip_spikes"]
         self.guard = {name: add(name, 0.0, on_host=False) for name in GUARD if skips}
-        #: A row for each of the latest updates, newest first. It is written only if it is watched.
+        #: The latest updates' norms, newest row first. Written only while a logger is attached.
         width = HISTORY_SCALARS + len(MEASURES) * len(parameters)
         self.history = add("history", np.zeros((HISTORY_LENGTH, width)), "float32", on_host=False)
         self.measured_updates = add("measured_updates", 0, counter.dtype)
         flags = self.flags.keys() & {HAS_LAST_WEIGHT, HOLDS_AVERAGE}
-        #: How many variables, all at the end, a list of arrays from an earlier release lacks.
+        #: The number of trailing variables that format 3 added. `set_weights` allows their absence.
         self.added_in_format_3 = (
             len(remembering) + len(flags) + needs.has_average + len(self.guard) + 2
         )

@@ -1,4 +1,7 @@
-"""How a value is held in variables, as nodes of the graph that updates it."""
+"""Storage formats for weights and slots: plain, 16-bit with error compensation, and compact.
+
+Each format's `load` and `store` build graph nodes, so decoding and encoding run within the update.
+"""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +17,7 @@ from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import Node, apply, cast
 from keras_optim.rules.operations import HALVES, Kind, Shape, Type, block_count
 
-#: The row of the table that holds the update's number, modulo what float32 counts exactly.
+#: The setting that seeds stochastic rounding: the update count modulo 2**24, exact in float32.
 PHASE, PHASES = "phase", 2**24
 _NAN = 0x7FC00000
 
@@ -24,7 +27,10 @@ def working_dtype(dtype: str) -> str:
 
 
 class Plain:
-    """One variable. `inputs` has a node for each variable, by its name in a job or a checkpoint."""
+    """A value that is stored as it is, in one variable. Other formats derive from this.
+
+    `inputs` maps the name of each variable, as used in jobs and checkpoints, to its graph node.
+    """
 
     def __init__(self, name: str, shape: Shape, dtype: str) -> None:
         self.name = name
@@ -44,10 +50,10 @@ class Plain:
         return {self.name: cast(value, self.main.dtype)}
 
     def _noise(self) -> Node:
-        """Integers below 2**31. Rounding with them is right on average, so nothing freezes.
+        """Noise for stochastic rounding, as integers below 2**31.
 
-        An element's numbers advance by the golden ratio from update to update. They spread more
-        evenly than random ones, and a resumed run gets the same.
+        Each element's value advances by the golden ratio on every update. That covers the range
+        more evenly than random numbers do, and a resumed run gets the same values.
         """
         return (apply("position", self.main) * 0x609FD4D5 + _offset(self.main)) & 0x7FFFFFFF
 
@@ -65,7 +71,7 @@ def _from_bits(bits: Node) -> Node:
 
 
 class Compensated(Plain):
-    """A 16-bit weight, and in float32 what rounding has dropped from it."""
+    """A 16-bit weight plus its rounding error, the *rest*, so that small updates add up."""
 
     _REST_DTYPE = "float32"
     #: Allows for the rounding of the rest itself.
@@ -78,7 +84,8 @@ class Compensated(Plain):
     def load(self) -> Node:
         rounded = super().load()
         rest = self._decode(rounded)
-        # A rest that would move the weight belongs to a value that someone has since replaced.
+        # A valid rest is too small to change the weight. Ignore a larger one, which is left over
+        # from before the weight was reassigned.
         tried = nodes.convert("round", rounded + rest * self._MARGIN, self.main.dtype)
         return ops.where(cast(tried, "float32") == rounded, rounded + rest, rounded)
 
@@ -95,7 +102,7 @@ class Compensated(Plain):
 
 
 class CompensatedInAByte(Compensated):
-    """The rest is counted in 254ths of the gap between two 16-bit numbers."""
+    """Stores the rounding error as an int8, in 254ths of the gap between two 16-bit numbers."""
 
     _REST_DTYPE = "int8"
 
@@ -126,15 +133,15 @@ class Bfloat16(Plain):
 
 
 class Blocks(Plain):
-    """Each value is a one-byte float, and each block has a header that sets its range.
+    """The "int8" format: each value is a one-byte float, and each block has a two-byte header.
 
-    The header holds the largest value's leading bits, whether any value is negative, and how many
-    of float32's low bits are dropped. A block of similar values keeps six bits after the point. One
-    with an outlier keeps two, over 63 powers of two, or over 31 if it has signs.
+    The header holds the leading bits of the block's largest value, whether any value is negative,
+    and how many of float32's low bits are dropped. A block of similar values keeps six mantissa
+    bits. A block with an outlier keeps two, and spans 63 powers of two, or 31 if it needs signs.
 
-    The levels are those of float32, so they don't shift when the largest value changes, as they
-    would with a scale. Zero stays zero. Without signs, nothing else becomes zero, so a divisor
-    never does. With signs, what is below the range becomes zero.
+    The representable values are a subset of float32's, so they don't shift when the largest value
+    changes, as they would with a scale factor. Zero stays zero. In a block without negative values,
+    nothing else rounds to zero, which keeps divisors safe. In other blocks, tiny values do.
 
     | header bits | hold |
     |---|---|
@@ -205,7 +212,7 @@ def of_slot(name: str, shape: Shape, dtype: str, state_dtype: str | None) -> Pla
 
 
 def of_arrays(name: str, like: Plain, arrays: Mapping[str, Any]) -> Plain:
-    """How a value is stored in these arrays of a checkpoint. `like` is how it is stored now."""
+    """The format that a checkpoint's arrays use for this value. `like` is its current format."""
     shape, found = like.main.shape, arrays.get(name)
     if isinstance(like, Compensated):
         is_a_byte = getattr(arrays.get(f"{name}.rest"), "dtype", None) == "int8"

@@ -1,8 +1,9 @@
-"""Exchanging the weights to train with for those to evaluate with. It all happens on the device.
+"""Swaps a model's training weights with their averages, without leaving the device.
 
-Under `use_ema`, a weight and its moving average change places. A rule's own average is computed
-into the weight, while `LAST_WEIGHT` keeps the value to train with. Either way a flag says that the
-weight holds its average, and a checksum shows whether someone has assigned to it since.
+Under `use_ema`, each weight swaps values with its moving average. If the rule has its own average,
+as Schedule-Free does, that is written into the weight, and `LAST_WEIGHT` keeps the training value.
+Either way, a flag marks the weight as holding its average. A checksum then shows whether the user
+has assigned another value since.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ _EXCHANGE = ((WEIGHT, AVERAGE), (AVERAGE, WEIGHT))
 
 
 def put_in(stepper: Stepper) -> bool:
-    """Give the model its average. Returns False if it has that already, or if there is none yet."""
+    """Swap the averages into the model. False if they are already in, or don't exist yet."""
     state, tracer = stepper.state, stepper.tracer
     if not _has_updated(stepper) or _holding(stepper):
         return False
@@ -37,14 +38,14 @@ def put_in(stepper: Stepper) -> bool:
 
 
 def overwrite(stepper: Stepper, parameters: list[Parameter]) -> None:
-    """Make the moving average the weights to train with, as Keras does at the end of `fit`."""
+    """Overwrite the training weights with their moving averages, as Keras does after `fit`."""
     if _has_updated(stepper) and not _holding(stepper):
         _copy(stepper, parameters, (WEIGHT, AVERAGE))
         _note_holding(stepper, parameters)
 
 
 def take_out(stepper: Stepper) -> None:
-    """Give the model back the weights to train with."""
+    """Swap the training weights back into the model."""
     if holding := _holding(stepper):
         moves = _EXCHANGE if stepper.tracer.options["use_ema"] else [(WEIGHT, LAST_WEIGHT)]
         _copy(stepper, [each for each in holding if moves[0][1] in each.spec.values], *moves)
@@ -53,13 +54,13 @@ def take_out(stepper: Stepper) -> None:
 
 
 def restart(stepper: Stepper, parameters: list[Parameter]) -> None:
-    """The moving averages of these weights start again from their values."""
+    """Reset these weights' moving averages to the weights' current values."""
     if stepper.tracer.options["use_ema"]:
         _copy(stepper, parameters, (AVERAGE, WEIGHT))
 
 
 def start_slots(stepper: Stepper, names: frozenset[str]) -> None:
-    """These slots start from the weights as they are now."""
+    """Set the named slots to their initial values, computed from the current weights."""
     _run(stepper, names, lambda spec: stepper.tracer.start(spec, names), stepper.state.parameters)
 
 
@@ -68,7 +69,10 @@ def _has_updated(stepper: Stepper) -> bool:
 
 
 def _holding(stepper: Stepper) -> list[Parameter]:
-    """The weights that still hold their average, because nothing has assigned them since."""
+    """The weights that still hold their average.
+
+    A weight that was assigned since the swap loses its flag here, and its moving average is reset.
+    """
     state = stepper.state
     flags = as_array(state.flags[HOLDS_AVERAGE])
     flagged = [each for each in state.parameters if flags[each.column]]
@@ -90,7 +94,7 @@ def _note_holding(stepper: Stepper, parameters: list[Parameter]) -> None:
 
 def _checksums(stepper: Stepper, parameters: list[Parameter]) -> np.ndarray:
     tensors = (backend.read(each.weight) for each in parameters)
-    # All are started before any is read, so that the device is waited for once.
+    # Queue all checksums before reading any, so that we wait for the device only once.
     started = [backend.arrays_beside(each).checksum(each) for each in tensors]
     checksums = np.zeros(1 + len(stepper.state.parameters), "int32")
     checksums[[each.column for each in parameters]] = list(map(backend.view, started))
@@ -115,7 +119,7 @@ def _run(
     parameters: Sequence[Parameter],
 ) -> None:
     key = (name, tuple(each.column for each in parameters))
-    if key not in stepper.cache:  # A backend keeps what it has compiled in the job.
+    if key not in stepper.cache:  # Reuse the jobs, because they cache the compiled code.
         stepper.cache[key] = stepper.planner.jobs((graph_of(x.spec), x, None) for x in parameters)
     finished = backend.read_for_host(stepper.state.counter) // stepper.batches_per_update
     run_all(stepper.cache[key], [], stepper.tables.at(finished)[0])

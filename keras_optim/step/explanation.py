@@ -1,4 +1,4 @@
-"""What `Optimizer.explain` says."""
+"""Builds the text that `Optimizer.explain` returns."""
 
 from keras_optim.backends.active import backend
 from keras_optim.backends.base import path_of
@@ -10,7 +10,7 @@ _NAMED = 2
 
 
 def of(stepper: Stepper) -> str:
-    """A line for each set of weights that is updated in one way."""
+    """One line for each set of weights that share a device and a way of being updated."""
     parameters = {id(each.weight): each for each in stepper.state.parameters}
     sets: dict[tuple[str, Way], list[Parameter]] = {}
     for job in stepper.plan.update:

@@ -1,7 +1,7 @@
-"""The measurements of the latest updates. They stay on the device until someone reads them.
+"""A buffer of the latest updates' norms, which stays on the device until the logger reads it.
 
-Each update has a row: its serial number, the tracer's `reported_scalars`, the `_OUTCOMES`, and
-then each weight's sums of squares, in the order of `build`.
+Each update has one row. It holds the update's serial number, the tracer's `reported_scalars`, the
+`_OUTCOMES`, and then each weight's sums of squares, in the order that `build` was given them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from keras_optim.rules.node import as_node
 from keras_optim.state.state import CLIPPING, HISTORY_SCALARS, MEASURES, OptimizerState
 from keras_optim.step.tracer import Tracer
 
-#: A serial number wraps around here, where float32 stops counting.
+#: Serial numbers wrap around at this value, above which float32 can't hold every integer.
 SERIALS = 2**24
 _OUTCOMES = ("is_accepted", "skipped_updates", "is_clipped", "peak")
 _FIRST_OUTCOME = HISTORY_SCALARS - len(_OUTCOMES)
@@ -33,7 +33,7 @@ class Measurement(NamedTuple):
     is_accepted: float
     skipped_updates: float
     is_clipped: float
-    #: The largest squared norm of a change so far. It covers rows that were never read.
+    #: The largest squared update norm so far, including updates that the logger never read.
     peak: float
     #: The squared norms of all gradients, of all changes and of all weights.
     totals: list[float]
@@ -46,7 +46,10 @@ def _reported(tracer: Tracer) -> list[str]:
 
 
 class HistoryWriter:
-    """`measured` are the graphs whose results `write` is given, in that order."""
+    """Adds one row to the history buffer for each update.
+
+    `measured` lists the graphs whose results are passed to `write`, in the same order.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,8 @@ class HistoryWriter:
         self._columns = [
             column for x in measured if "measure.gradient" in x.results for column in x.columns
         ]
-        # Weights without a gradient are given the zero that follows the others.
+        # Where each weight's sums are in the results. A weight without a gradient has none, and
+        # points to a zero that `write` appends.
         found = {column: index for index, column in enumerate(self._columns)}
         self._order = [
             part * len(found) + found[x.column] if x.column in found else len(MEASURES) * len(found)
@@ -75,7 +79,7 @@ class HistoryWriter:
         self._is_in_order = len(found) > 0 and self._order == list(range(len(self._order)))
 
     def begin(self, table: Table) -> list[Tensor]:
-        """The start of the row. Call this before the update, which overwrites the kept scalars."""
+        """The row's serial number and scalars. Call it before the update overwrites the scalars."""
         host, state, lowered = backend.host, self._state, self._scalars
         count = backend.read_for_host(state.measured_updates) + 1
         backend.write(state.measured_updates, count)

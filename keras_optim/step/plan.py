@@ -1,4 +1,7 @@
-"""Which graphs run on which weights, worked out once for each pattern of gradients."""
+"""Plans which graphs a step runs on which weights.
+
+A plan is made once for each combination of dense, sparse and missing gradients and their dtypes.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,6 +18,8 @@ from keras_optim.step.tracer import GradientSpec, Tracer
 
 
 class Member(NamedTuple):
+    """A weight that takes part in the step, and the form in which its gradient arrives."""
+
     parameter: Parameter
     #: The position of its gradient in the list that the step is given.
     position: int | None
@@ -29,12 +34,15 @@ class RowUpdate(NamedTuple):
     norm: Lowered
     update: Lowered
     measures: Lowered
-    #: What to do instead while the weight decays, if that moves the other rows.
+    #: The dense update, used while weight decay is on and so moves all rows. None under `lazy`.
     dense: Job | None
 
 
 class StepPlan:
-    """The jobs of one step. `dtypes` labels each gradient, as `Backend.standardize` does."""
+    """The jobs that one step runs, with an attribute for each phase of the step.
+
+    `dtypes` has a label for each gradient from `Backend.standardize`, such as "rows float32".
+    """
 
     def __init__(
         self,
@@ -50,9 +58,9 @@ class StepPlan:
             bool(options["gradient_accumulation_steps"]),
             bool(options.get("lazy")),
         )
-        #: For each column, 1 if its weight has a gradient now.
+        #: Indexed by `Parameter.column`: 1 if that weight has a gradient in this step.
         self.arrived = np.zeros(1 + len(state.parameters), state.dtype)
-        #: The sparse gradients that are added to their sums, and those that are made dense.
+        #: The sparse gradients that are accumulated row by row, and those that are made dense.
         self.summed_rows: list[tuple[Parameter, int]] = []
         self.densified: list[tuple[Parameter, int]] = []
         self.sparseness: list[tuple[Parameter, bool]] = []
@@ -97,6 +105,7 @@ class StepPlan:
         self.rows = [_row_update(tracer, planner, member) for member in by_rows]
 
         constrained = [m for m in (*trained, *by_rows) if m.parameter.weight.constraint is not None]
+        # These weights get their moving average in a separate job, once their values are final.
         late = {m.parameter for m in (*constrained, *by_rows)}.union(absent)
         self.update = planner.jobs(
             (
@@ -136,7 +145,7 @@ def _row_update(tracer: Tracer, planner: Planner, member: Member) -> RowUpdate:
 
 
 def _can_skip_rows(tracer: Tracer, member: Member) -> bool:
-    """Whether the untouched rows may be left out: by request, or because they would not move."""
+    """Whether rows without a gradient can be skipped: under `lazy`, or if they would not move."""
     spec, rule = member.parameter.spec, tracer.rule
     if (
         spec.is_compact

@@ -1,4 +1,4 @@
-"""Gives the weights whose graphs are equal to one job."""
+"""Batches weights into jobs. Weights on one device share a job if their graphs are equal."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from keras_optim.rules.graph import Graph
 from keras_optim.state.spec import WEIGHT
 from keras_optim.state.state import Parameter
 
-#: The most elements to stack for array stages, by whether they are on an accelerator and whether
-#: the rule multiplies matrices. On a CPU a stack should fit in the cache. On an accelerator it only
-#: bounds the temporaries.
+#: Stages without a kernel run on several weights stacked into one tensor. This is the largest size
+#: of that tensor, keyed by (on an accelerator, has a matrix product). On a CPU it should fit in the
+#: cache. On an accelerator the limit only bounds the memory for temporaries.
 _STACKED_ELEMENTS = {
     (False, False): 1 << 17,
     (False, True): 1 << 21,
@@ -32,7 +32,7 @@ class Planner:
         return Lowered(graph, self.layout, sizes, columns, self._is_fused)
 
     def jobs(self, graphs: Iterable[tuple[Graph, Parameter, Any]]) -> JobList:
-        """Each graph comes with its weight, and the position of that weight's gradient."""
+        """Batch into jobs some triples of a graph, its weight, and the index of its gradient."""
         alike: dict[Any, list[tuple[Graph, Parameter, Any]]] = {}
         for graph, parameter, position in graphs:
             if graph.outputs:
@@ -51,7 +51,7 @@ class Planner:
         return jobs
 
     def scalar_job(self, graph: Graph, variables: Mapping[str, Variable]) -> Job:
-        """Writes scalars on the device, as if they belonged to a weight of one element."""
+        """A job that writes scalar variables on the device, by treating them as one tiny weight."""
         own = {WEIGHT: next(iter(variables.values())), **variables}
         return Job(Lowered(graph, self.layout, [1], [0], self._is_fused), [own], ())
 

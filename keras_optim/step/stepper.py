@@ -1,4 +1,4 @@
-"""Runs one update from a traced rule, its state and its rate."""
+"""Runs one optimizer step: accumulating, clipping, updating, constraining and averaging."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ class Stepper:
     ) -> None:
         self.tracer = tracer
         self.state = state
-        #: Other modules cache here what they build from this stepper.
+        #: A cache for other modules. It is discarded with the stepper when the rule is retraced.
         self.cache: dict[Any, Any] = {}
         self.tables = TableBuilder(state, rate)
         options = tracer.options
@@ -99,7 +99,8 @@ class Stepper:
         for parameter, position in plan.densified:
             gradients[position] = backend.densify(gradients[position], parameter.weight)
         batches = backend.read_for_host(state.counter)
-        # Before the counter overflows, it goes back by a multiple of every period that reads it.
+        # Rewind the counter instead of letting it overflow. `_rewind` is a whole number of
+        # accumulation and EMA-overwrite periods, so neither cycle is disturbed.
         steps = (host.constant(each, self._counter_dtype) for each in (1, 1 - self._rewind))
         next_count = batches + host.apply("where", batches < self._most_batches, *steps)
         if self.batches_per_update == 1:
@@ -178,7 +179,10 @@ class Stepper:
         next_count: Tensor,
         is_accepted: Tensor | None,
     ) -> None:
-        """Write the scalars on the host. `is_accepted` is None if no update is ever skipped."""
+        """Advance the step count, flags and kept scalars, unless the update was skipped.
+
+        `is_accepted` is None if the optimizer never skips updates.
+        """
         state, host = self.state, backend.host
         values = [(state.applied_rate, rate)]
         for name, flag in state.flags.items():
@@ -270,7 +274,7 @@ def _with_shared(table: Table, scalars: dict[str, Tensor]) -> Table:
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any, most: int = 64) -> None:
-    """A model that skips other weights on each step must not fill the memory with plans."""
+    """Add to a bounded cache. A model may train a different subset of weights on every step."""
     if len(cache) >= most:
         del cache[list(cache)[1]]
     cache[key] = value

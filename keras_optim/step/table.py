@@ -1,4 +1,8 @@
-"""Builds the table of one update's settings: a row for each, and a column for each weight."""
+"""Builds the table of scalars that one update reads.
+
+It has a row for each setting, such as a hyperparameter or the step count. Column 0 holds the
+optimizer's own values, and each weight has one more column, so that groups can differ.
+"""
 
 import numpy as np
 
@@ -34,7 +38,7 @@ class TableBuilder:
         return table.settings[self.layout.names.index(name)]
 
     def hyperparameters(self, finished: Tensor) -> Tensor:
-        """The options' numbers, with each schedule evaluated after `finished` updates."""
+        """The table's hyperparameter rows, with each schedule evaluated at step `finished`."""
         host, state = backend.host, self._state
         stored = backend.read_for_host(state.hyperparameters)
         fallback = host.constant(state.fallback, state.dtype)
@@ -50,7 +54,7 @@ class TableBuilder:
         return host.apply("stack", rows)
 
     def at(self, finished: Tensor, arrived: np.ndarray | None = None) -> tuple[Table, Tensor]:
-        """The table for the update that follows `finished` others, and that update's rate.
+        """The table and the learning rate for the next update, after `finished` updates.
 
         `arrived` has a 1 for each weight that has a gradient now.
         """
@@ -58,7 +62,7 @@ class TableBuilder:
         numbers = self.hyperparameters(finished)
         rate = self._base_rate(finished, numbers)
         since = finished - backend.read_for_host(state.starts)
-        # It is negative once a user has set `iterations` back.
+        # `since` is negative if the user has set `iterations` back to before the weight joined.
         count = host.cast(host.apply("where", since < 0, finished, since), dtype) + 1
         zeros = count * 0
         rows = {"count": count, "rate": zeros + rate}

@@ -1,7 +1,7 @@
-"""Traces a rule, with all that goes around it, into graphs.
+"""Traces an optimizer's update rule into graphs, by calling it with symbolic tensors.
 
-Unscaling, clipping, storage, the moving average and measurements are more nodes of the rule's own
-graph, so they cost no further pass over memory.
+Loss unscaling, clipping, compact storage, the moving average and the logged norms are added to the
+rule's own graph, so they need no extra pass over memory.
 """
 
 import functools
@@ -20,7 +20,7 @@ from keras_optim.state.spec import AVERAGE, LAST_WEIGHT, SUM, WEIGHT, WeightSpec
 from keras_optim.state.state import HAS_BEGUN, HAS_GRADIENT, HAS_LAST_WEIGHT, MEASURES, Needs
 from keras_optim.step import guard
 
-#: Where a gradient's squares overflow, its norm is taken of the gradient times this.
+#: If a gradient's sum of squares overflows, its norm is computed after scaling it by this factor.
 _SHRINK = {"float32": 2.0**-80, "float64": 2.0**-600}
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -29,9 +29,9 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 class GradientSpec(NamedTuple):
     """The form in which a weight's gradient arrives."""
 
-    #: None if all of it is in the accumulated sum.
+    #: None if the step passes no gradient tensor, because it is already in the accumulated sum.
     dtype: str | None
-    #: Whether the weight may have no gradient in this update. The table says so at run time.
+    #: Whether only the `HAS_GRADIENT` flag, at run time, can tell if the weight has a gradient.
     is_uncertain: bool = False
     #: Whether rows of zeros are left alone.
     is_lazy: bool = False
@@ -63,7 +63,10 @@ def _traced_once(method: _Method) -> _Method:
 
 
 class Tracer:
-    """`dtype` is that of the scalars. `specs` are those of all weights."""
+    """Builds and caches the graphs for one optimizer's step.
+
+    `specs` describes all of its weights, and `dtype` is the dtype that scalars are computed in.
+    """
 
     def __init__(self, rule: Rule, settings: Settings, specs: list[WeightSpec], dtype: str) -> None:
         self.rule = rule
@@ -94,6 +97,7 @@ class Tracer:
 
     @_traced_once
     def _given(self) -> Scalars:
+        """The scalars known before the rule runs: options, count, rate and last update's state."""
         scalars = self.settings.for_step()
         scalars["count"] = setting("count")
         scalars["learning_rate"] = setting("rate") * setting(RATE_MULTIPLIER)
@@ -104,8 +108,11 @@ class Tracer:
         return scalars
 
     def _for_rule(self) -> Scalars:
-        is_spent = self.rule.decays_itself and self.options["weight_decay_mode"] == "l2"
-        return self._given() | ({"weight_decay": 0.0, "shrinkage": 0.0} if is_spent else {})
+        # L2 decay is already in the gradient, so a rule that decays weights must not do it again.
+        is_already_decayed = self.rule.decays_itself and self.options["weight_decay_mode"] == "l2"
+        return self._given() | (
+            {"weight_decay": 0.0, "shrinkage": 0.0} if is_already_decayed else {}
+        )
 
     @_traced_once
     def _carried(self) -> Scalars:
@@ -123,7 +130,10 @@ class Tracer:
 
     @_traced_once
     def carry(self) -> Graph:
-        """The kept scalars' next values: as results, or as writes if they are on the device."""
+        """Computes the next values of the scalars that the rule keeps between updates.
+
+        If they depend on `totals`, they live on the device, and the graph writes them there.
+        """
         values = {name: nodes.as_node(self._carried()[name]) + 0 for name in self.rule.kept}
         if not self.rule.totals:
             return Graph(values)
@@ -147,7 +157,7 @@ class Tracer:
 
     @_traced_once
     def reported_scalars(self) -> Scalars:
-        """What is logged of an update, from the settings and kept scalars that it began with."""
+        """The scalars to log for an update, such as its learning rate, as they were before it."""
         given = self._for_rule()
         rate = self.rule.rate_in_effect(Step(given))
         shared = self.rule.kept if self.rule.totals else ()
@@ -181,7 +191,7 @@ class Tracer:
 
     @_traced_once
     def norm(self, spec: WeightSpec, given: GradientSpec) -> Graph:
-        """The gradient's sum of squares, and one that is shrunk in case that overflows."""
+        """The gradient's sum of squares, and a scaled-down copy to use if that overflows."""
         gradient = cast(self._raw_gradient(spec, given), self.dtype)
         shrunk = ops.sum_of_squares(gradient * _SHRINK[self.dtype])
         return Graph({"squares": ops.sum_of_squares(gradient), "shrunk_squares": shrunk})
@@ -193,7 +203,7 @@ class Tracer:
         return norm, ops.where(fits, 1.0, _SHRINK[self.dtype])
 
     def _scale(self) -> Any:
-        """What turns the raw gradient into the mean over micro-batches, without any loss scale."""
+        """The factor that averages the summed gradient over micro-batches and undoes loss scale."""
         scale = 1 / (self.options["gradient_accumulation_steps"] or 1)
         return (
             scale / self._given()["loss_scale_factor"]
@@ -214,7 +224,7 @@ class Tracer:
             norm, shrink = self._norm_of(
                 *(sums.values() if clipping == "clipnorm" else map(measured, sums))
             )
-            # Their ratio may be too small for the dtype, so the two are applied in turn.
+            # `shrink / divisor` could underflow, so multiply and divide in two steps.
             divisor = ops.maximum(norm / scalars[clipping], shrink / self._scale())
             gradient = self._raw_gradient(spec, given) * shrink / divisor
         if options["clipvalue"]:
@@ -226,7 +236,7 @@ class Tracer:
     # The rule
 
     def _slots(self, spec: WeightSpec) -> Slots:
-        """The slots, each replaced by its starting value where the weight is new."""
+        """The slots' values, or their initial values if the weight is new or was reassigned."""
         slots, is_first = {}, setting(HAS_BEGUN) == 0
         for name, slot in spec.slots.items():
             value = slots[name] = spec.values[slot_key(name)].load()
@@ -259,7 +269,7 @@ class Tracer:
         if spec.is_overwritten:
             return Outcome(raw, raw, raw, {})
         if given.is_lazy:
-            # A row of zeros counts as untouched: once gradients are summed, nothing else tells.
+            # A row of zeros counts as unused, since a summed gradient no longer has its indices.
             is_touched = ops.sum(raw != 0, tuple(range(1, raw.ndim))) > 0
         step = self._step(spec, self.scalars(), is_touched)
         return self.rule.apply(self._gradient(spec, given), self._slots(spec), step)
@@ -276,13 +286,13 @@ class Tracer:
         if averages:
             values |= self._averaged(spec, values[WEIGHT])
         outputs = self._unless_skipped(self._stored(spec, values), spec.variables).outputs
-        # A skipped update drops its gradients too.
+        # Clear the accumulated gradient even if the update is skipped.
         outputs |= self._stored(spec, {SUM: 0.0} if SUM in spec.values else {})
         return Graph(outputs | (self.measures(spec, given).outputs if measures else {}))
 
     @_traced_once
     def measures(self, spec: WeightSpec, given: GradientSpec) -> Graph:
-        """The weight's share of the norms that are logged."""
+        """This weight's sums of squares, from which the logger computes its norms."""
         if spec.is_overwritten:
             return Graph({})
         gradient, weight = self._unscaled(spec, given), spec.values[WEIGHT].load()
@@ -299,14 +309,17 @@ class Tracer:
 
     @_traced_once
     def constrain(self, spec: WeightSpec, name: str, is_uncertain: bool) -> Graph:
-        """Stores a constrained value, which it takes in the place of a gradient."""
+        """Stores the result of a weight constraint, which is passed in as the gradient input."""
         value = nodes.tensor(GRADIENT, spec.weight.shape, spec.compute_dtype, spec.compute_dtype)
         if is_uncertain:
             value = ops.where(setting(HAS_GRADIENT) > 0, value, spec.values[name].load())
         return self._unless_skipped(self._stored(spec, {name: value}), spec.variables)
 
     def constrained_values(self, spec: WeightSpec) -> list[str]:
-        """The weight, and the slots that are copies of it, which would pull it out of bounds."""
+        """What a constraint applies to: the weight, and any slots that start as a copy of it.
+
+        If those slots were not constrained, they would pull the weight back out of bounds.
+        """
         weight = spec.values[WEIGHT].load()
         starts = {name: spec.slots[name].start for name in spec.shadows}
         return [
@@ -343,7 +356,7 @@ class Tracer:
 
     @_traced_once
     def copy(self, spec: WeightSpec, *moves: tuple[str, str]) -> Graph:
-        """Each move names a target and a source. All sources are read first."""
+        """Copies values, given as (target, source) pairs. It reads first, so it can also swap."""
         outputs = {}
         for target, source in moves:
             inputs = (spec.values[name].inputs for name in (target, source))
@@ -365,7 +378,10 @@ class Tracer:
 
     @_traced_once
     def put_in_own_average(self, spec: WeightSpec) -> Graph:
-        """The weight to train with stays in `LAST_WEIGHT`, and any remainder of it where it is."""
+        """Writes the rule's average into the weight, and saves the old value in `LAST_WEIGHT`.
+
+        The stored rounding error of a 16-bit weight is left alone, for when training resumes.
+        """
         if spec.is_overwritten or self.rule.averaged_weight is None:
             return Graph({})
         step, weight = self._step(spec, self._given()), spec.values[WEIGHT].main
@@ -399,7 +415,10 @@ class Tracer:
         return outputs
 
     def _unless_skipped(self, outputs: dict[str, Node], variables: Mapping[str, Node]) -> Graph:
-        """Each variable keeps its very bits, so that no rounding is drawn anew either."""
+        """Write the outputs only if the update is accepted.
+
+        The choice is made on the stored bits, so a skipped update does not round any slot again.
+        """
         if self.may_skip:
             is_accepted = measured("guard.is_accepted") > 0
             outputs = {

@@ -36,7 +36,7 @@ class Jax(Backend):
     arrays = JaxArrays(jnp)
 
     def assign(self, variable: Variable, value: Tensor) -> None:
-        # A step may be given the buffer to write into, which JAX might share with an array.
+        # Copy the value, because a later step may be donated this buffer and overwrite it.
         variable.assign(
             value.copy() if isinstance(value, jax.Array) else np.array(value, variable.dtype)
         )
@@ -114,7 +114,8 @@ class Jax(Backend):
         if not isinstance(condition, jax.core.Tracer):
             self.choose(condition, if_true, if_false)
             return
-        # XLA copies what a conditional writes, but not what a loop of one trip or none does.
+        # XLA copies the variables that a `cond` writes, but updates them in place in a loop. So
+        # each branch becomes a loop that runs once or not at all.
         written = list(variables)
         for is_due, action in ((condition, if_true), (~condition, if_false)):
             run, before = _pure(action, written), [variable.value for variable in written]
@@ -166,7 +167,7 @@ class Jax(Backend):
         self, lowered: Lowered, stage: Stage, arrays: Arrays
     ) -> Callable[[Mapping[str, Tensor]], dict[str, Tensor]]:
         body = super().compiled_body(lowered, stage, arrays)
-        # Serves eager steps too, and traces each shape once instead of each weight.
+        # `jit` speeds up eager steps, and traces the body once per shape and not once per weight.
         return stage.cache.setdefault("jit", jax.jit(body)) if lowered.is_fused else body
 
 

@@ -68,7 +68,7 @@ jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handle.ctypes), platform=
 
 
 def check() -> None:
-    """Raise unless XLA reaches the handler as it expects to be reached."""
+    """Run a tiny kernel, and raise if this jaxlib's calling convention is not the expected one."""
     settings, weight, schedule = kernel.trial_launch()
 
     def run() -> np.ndarray:

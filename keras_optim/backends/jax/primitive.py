@@ -1,4 +1,4 @@
-"""A kernel as a JAX primitive. Differentiated, mapped or exported, it becomes plain operations."""
+"""A CPU kernel as a JAX primitive. Under `grad`, `vmap` or export, it uses JAX's own operations."""
 
 import functools
 import importlib

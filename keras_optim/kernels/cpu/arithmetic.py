@@ -218,7 +218,7 @@ class Arithmetic:
         return self.library(op, x) if op in _LIBRARY_FUNCTIONS else self.binary(op, *operands)
 
     def address(self, base: str, offset: str | int, dtype: str, lanes: int = 1) -> str:
-        """Of element `offset`, counted in vectors of that type."""
+        """The location of element `offset`, counted in vectors of that type."""
         distance = self.emit(f"mul i64 {offset}, {_item_size(dtype) * lanes}")
         return self.emit(f"add i64 {base}, {distance.text}").text
 

@@ -1,7 +1,7 @@
-"""The LLVM emitter: a function for each pass of a kernel.
+"""Generates LLVM assembly for a CPU kernel, with one function for each pass.
 
-The vectors are spelled out, so speed does not hang on a compiler's guess, and a kernel compiles
-in some tens of milliseconds. Scalars are doubles, computed before the loop.
+The code is explicitly vectorised, so its speed does not depend on LLVM's auto-vectoriser, and it
+compiles in some tens of milliseconds. Scalars are doubles, computed before the loop.
 """
 
 from keras_optim.kernels.cpu import launcher
@@ -12,11 +12,13 @@ from keras_optim.lowering.passes import Access, KernelPlan, Pass
 from keras_optim.rules.node import Node
 from keras_optim.rules.operations import BLOCK_SIZE, NUMBER, Kind
 
-#: The elements in one trip of a loop: four AVX2 registers, which hides an instruction's latency.
+#: Elements per loop iteration. That is four AVX2 registers, enough to hide instruction latency.
 _VECTOR_WIDTH = 32
 
-#: `addresses` has one for each operand, and `records` their fields in the schedule. `sums` holds
-#: the totals of earlier passes, and this pass adds to `partial`.
+#: The parameters of a pass's function. `addresses` points to each operand's data, and `records` to
+#: the operands' fields in the launch description. The loop runs `blocks` times, starting at block
+#: `first`, and `live` lanes of a block hold real data. `sums` holds the totals of earlier passes,
+#: and this pass adds its own sums to `partial`.
 _PARAMETERS = (
     *("addresses", "blocks", "first", "live", "records", "size", "settings", "table_width"),
     *("sums", "partial"),
@@ -24,7 +26,7 @@ _PARAMETERS = (
 
 
 def lanes_of(plan: KernelPlan) -> int:
-    """With int8 state, one trip of the loop is one block."""
+    """The elements per loop iteration. With int8 state, that is one quantisation block."""
     return BLOCK_SIZE if plan.has_blocks else _VECTOR_WIDTH
 
 
@@ -67,7 +69,7 @@ class _Function(Arithmetic):
         live = self.spread(self.emit("trunc i64 %live to i32", "int32"), lanes)
         self._is_live = self.binary("less", self._lane, live)
         self._compute([node for node in own.nodes if node.is_scalar])
-        # A vector of truth values that is kept across the loop would be unpacked on every trip.
+        # Keep boolean constants as int32 masks, or LLVM would unpack them on every iteration.
         lifts = [node for node in own.nodes if node.op == "lift" and node.kind == Kind.TENSOR]
         masks = {node: self._mask(node.operands[0]) for node in lifts if node.dtype == "bool"}
         self._compute([node for node in lifts if node not in masks])
@@ -155,7 +157,7 @@ class _Function(Arithmetic):
         return self.load(address, "%block", node.dtype, self._lanes_of(node))
 
     def _repeated(self, index: int, address: str) -> Value:
-        """A block within one row takes a plain load. Any other is gathered value by value."""
+        """Load a broadcast operand. If the block spans two rows, gather it value by value."""
         operand, lanes, label = self._plan.operands[index], self._lanes, f"operand{index}"
         record = self.emit(f"add i64 %records, {8 * launcher.OPERAND_FIELDS * index}").text
         inner, count = (
@@ -181,7 +183,7 @@ class _Function(Arithmetic):
         return self.emit(f"phi {plain.type} {choices}", operand.dtype, lanes)
 
     def _term(self, node: Node) -> Value:
-        """A tensor's last block may end early."""
+        """One block's contribution to a sum, with the lanes past the tensor's end set to zero."""
         x = self._values[node.operands[0]]
         x = self.binary("multiply", x, x) if node.op == "squares" else x
         return self.select(self._is_live, x, literal(0, x.dtype, self._lanes))

@@ -1,4 +1,4 @@
-"""Compiles a stage for the CPU and schedules it for some weights. Importing this loads Numba."""
+"""Compiles a stage into a CPU kernel, and describes its launches. Importing this loads Numba."""
 
 import ctypes
 import hashlib
@@ -18,18 +18,18 @@ from keras_optim.rules.graph import Graph
 _TASK_BLOCKS = 2_048
 #: Starting a thread costs about as much as updating a tenth of this many elements.
 _ELEMENTS_PER_THREAD = 400_000
-#: Memory is no faster for more new threads, and each one takes time to start.
+#: More threads than this gain no memory bandwidth, and each one takes time to start.
 _MOST_THREADS = 16
 
 
 class CpuKernel:
-    """Lives as long as the process, since a backend may have compiled a call to it."""
+    """A compiled kernel. It is never freed, since a backend may have compiled a call to it."""
 
     def __init__(self, text: str, stage: Stage) -> None:
         plan = stage.plan
         self._engine = native.compile_assembly(text)
         passes = [self._engine.get_function_address(f"pass_{n}") for n in range(len(plan.passes))]
-        # Not an address, which would differ in each process and so defeat XLA's own cache.
+        # Identify the kernel by a hash. An address would differ per process and defeat XLA's cache.
         self._number = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
         self._entry = (ctypes.c_int64 * (2 + len(passes)))(
             launcher.kernels[0], self._number, *passes
@@ -46,7 +46,9 @@ class CpuKernel:
         pool: int = 0,
         operands: Sequence[Operand] | None = None,
     ) -> np.ndarray:
-        """What `launcher.launch` needs to know of weights of these sizes and table columns.
+        """The launch description for weights of these sizes and table columns.
+
+        It is an int64 array, whose layout is documented in `launcher.py`.
 
         `pool` is 0, or the address of a function like OpenMP's `GOMP_parallel`.
         """
@@ -108,7 +110,7 @@ class CpuKernel:
 
 
 def useful_threads(sizes: Sequence[int], available: int, has_pool: bool = False) -> int:
-    """A pool's threads are running already, so they pay off for less work."""
+    """The number of threads worth using. A pool's are already running, so need less work each."""
     if has_pool:
         return max(1, min(available, sum(sizes) // (_ELEMENTS_PER_THREAD // 8)))
     return max(1, min(available, _MOST_THREADS, sum(sizes) // _ELEMENTS_PER_THREAD))
@@ -120,7 +122,7 @@ _checked: set[str] = set()
 
 @global_compiler_lock
 def compiled(stage: Stage) -> CpuKernel:
-    """Stages that differ only in their shapes share a kernel."""
+    """The stage's kernel, checked against NumPy. Stages that differ only in shape share one."""
     rows = {name: stage.layout.names.index(name) for name in stage.plan.settings}
     text = assembly.emit(stage.plan, rows, platform.host())
     if text not in _by_text:
@@ -132,7 +134,7 @@ def compiled(stage: Stage) -> CpuKernel:
 
 
 def trial_launch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For checking a backend's hook: settings, a weight, and the schedule that multiplies them."""
+    """The inputs of a tiny launch that triples a weight, to test that a backend can launch it."""
     weight = np.arange(40, dtype="float32")
     product = nodes.tensor("weight", weight.shape, "float32", "float32") * nodes.setting("factor")
     stage = Stage(Graph({"weight": product}), True, TableLayout(("factor",), "float32"))

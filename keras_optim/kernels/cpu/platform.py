@@ -101,7 +101,7 @@ def host() -> Target:
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """The number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
@@ -125,7 +125,7 @@ def address_of(function: object) -> int:
 
 
 def tensorflow_library(folder: str) -> ctypes.CDLL:
-    """The one that has TensorFlow's C interface for plug-ins."""
+    """The shared library that has TensorFlow's C interface for plug-ins."""
     names = {
         "darwin": "libtensorflow_framework.2.dylib",
         "win32": "python/_pywrap_tensorflow_common.dll",

@@ -13,7 +13,7 @@ from keras_optim.lowering.passes import KernelPlan, Operand, Sharing
 
 
 class Launchable:
-    """Launched through Triton's JIT once, and then directly, which takes a third of the time."""
+    """A Triton kernel. Launches after the first bypass the JIT, and take a third of the time."""
 
     def __init__(self, function: Any, **options: int) -> None:
         self._function = function
@@ -38,7 +38,7 @@ def load(text: str) -> dict[str, Any]:
 
 
 class GpuKernel:
-    """For one device, which must be the current one whenever it is launched."""
+    """A stage's Triton kernels for one GPU, which must be the current device at every launch."""
 
     def __init__(self, text: str, plan: KernelPlan) -> None:
         module = load(text)
@@ -61,12 +61,15 @@ class GpuKernel:
         scratch: int,
         others: Sequence[int],
     ) -> None:
-        """All but `weights` and `tiles`, which are counts, and `others` are addresses.
+        """Launch every pass. A tile is the part of one weight that one Triton program handles.
 
         Args:
-            table, owners: What `tile_tables` made.
-            scratch: Room for `weights + tiles` numbers for each sum. It starts with the sums.
-            others: What `operand_arguments` gave.
+            weights, tiles: How many there are of each.
+            table, owners: The device addresses of the arrays from `tile_tables`.
+            gradients, settings: The device addresses of this step's inputs.
+            scratch: The address of room for `weights + tiles` numbers for each sum. The finished
+                sums are written at its start.
+            others: The result of `operand_arguments`.
         """
         partials = scratch + self._sums * weights * self._dtype.primitive_bitwidth // 8
         arguments = (table, owners, weights, tiles, gradients, settings, scratch, partials, *others)
@@ -81,7 +84,11 @@ class GpuKernel:
 def tile_tables(
     plan: KernelPlan, sizes: Sequence[int], addresses: Sequence[Sequence[int]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The arguments `table` and `owners`. `addresses` has a row for each variable of the plan."""
+    """The arrays `table` and `owners`, through which a tile finds its data.
+
+    `table` has a column for each weight: its size, its first tile, and its variables' addresses.
+    `owners` holds each tile's weight. `addresses` has a row for each variable of the plan.
+    """
     counts = -(-np.array(sizes, np.int64) // source.tile_size(plan))
     rows = [sizes, np.cumsum(counts) - counts, *addresses]
     return np.array(rows, np.int64), np.repeat(np.arange(len(sizes), dtype=np.int32), counts)
@@ -90,7 +97,7 @@ def tile_tables(
 def operand_arguments(
     operands: Sequence[Operand], size: int, addresses: Sequence[int]
 ) -> list[int]:
-    """`addresses` has one for each operand that is stacked or shared."""
+    """The kernel arguments for the stacked and shared operands, given an address for each."""
     others = [each for each in operands if each.sharing != Sharing.OWN]
     return [
         number

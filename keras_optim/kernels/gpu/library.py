@@ -9,7 +9,7 @@ def pointer(address, dtype: tl.constexpr):
     return address.to(tl.int64).to(tl.pointer_type(dtype))
 
 
-# `start` may need 64 bits. Each element's own division takes 32 and no sign, which is cheaper.
+# `start` may need 64 bits. Reduce it once, so that each element needs only a cheap uint32 division.
 @triton.jit
 def column_of(start, lane, count):
     return ((start % count).to(tl.uint32) + lane.to(tl.uint32)) % count.to(tl.uint32)

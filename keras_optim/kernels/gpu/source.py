@@ -61,7 +61,7 @@ _EDGE_PIECE = 256
 
 
 def tile_size(plan: KernelPlan) -> int:
-    """The narrower a kernel's numbers, the more each thread takes, to keep memory as busy."""
+    """Elements per tile. Narrower dtypes get larger tiles, to keep using the memory bandwidth."""
     if plan.has_blocks:
         return 512
     widths = [each.item_size for each in plan.operands if each.access == Access.ELEMENT]
@@ -69,7 +69,7 @@ def tile_size(plan: KernelPlan) -> int:
 
 
 def options(plan: KernelPlan) -> dict[str, int]:
-    """For Triton's compiler. With int8 state, lone warps are fastest: none waits for another."""
+    """Triton's compiler options. With int8 state one warp is fastest, as it never has to sync."""
     return {"num_warps": 1 if plan.has_blocks else 4}
 
 
@@ -160,7 +160,7 @@ class _KernelWriter:
         return f"tl.load({address}, {mask}, 0) if EDGE else tl.load({address})"
 
     def _address(self, index: int) -> tuple[str, str]:
-        """Of an operand's values in this tile, and the mask of those that exist."""
+        """Where an operand's values for this tile are, and the mask of those that exist."""
         operand = self._plan.operands[index]
         kind = self._type(operand.dtype)
         start = f"pointer(address_{index}, {kind})"

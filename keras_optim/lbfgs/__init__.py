@@ -1,1 +1,1 @@
-"""L-BFGS for a compiled model. SciPy does the minimising, and this is the bridge."""
+"""Trains a compiled Keras model with SciPy's L-BFGS-B."""

@@ -1,4 +1,4 @@
-"""`minimize`: the checks before the work, and Keras' callbacks around it."""
+"""`minimize`, which validates the model and data, runs L-BFGS, and calls Keras' callbacks."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from keras_optim.lbfgs.gradients import FlatWeights
 from keras_optim.lbfgs.objective import DataBatch, Objective, read_batches
 from keras_optim.lbfgs.search import Search
 
-#: SciPy addresses its workspace with 32 bits.
+#: The largest workspace that SciPy can use, since it indexes the workspace with 32-bit integers.
 _MOST_NUMBERS = 2**31 - 2**20
 _TRAINING_ONLY = (
     *(keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.GaussianNoise),
@@ -37,17 +37,18 @@ def minimize(
 ) -> keras.callbacks.History:
     """Minimise a compiled model's loss over all the data, with L-BFGS.
 
-    The model runs as in `evaluate`, and its optimizer plays no part. Frozen weights stay, and
-    `NonNeg` is a bound. The model ends at the best point that was found, whatever stops the search.
+    The model runs as in `evaluate`, and its optimizer is not used. Frozen weights don't change, and
+    a `NonNeg` constraint becomes a bound. However the search ends, the model is left with the best
+    weights that were found.
 
     Args:
         model: Its loss includes regularisers and `add_loss`.
         x: As in `fit`, and so are `y`, `sample_weight`, `validation_data`, `validation_freq`,
             `callbacks` and `verbose`, with an iteration as an epoch.
-        batch_size: The most rows to evaluate at once, which does not change the result.
-        max_iterations: Each evaluates the loss once, or a few times.
-        memory: How many past steps shape the next. By default 50 for up to 20,000 weights, and
-            then fewer, down to 10.
+        batch_size: The most samples to evaluate at once. It does not change the result.
+        max_iterations: Each iteration evaluates the loss once, or a few times.
+        memory: The number of past steps from which the curvature is estimated. The default is 50
+            for up to 20,000 parameters, and falls to 10 for larger models.
 
     Returns:
         A `History`, whose `stop_reason` says why it stopped and what to try.

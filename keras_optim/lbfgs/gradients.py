@@ -12,11 +12,13 @@ from keras_optim.backends.active import backend
 from keras_optim.backends.base import Tensor
 from keras_optim.interop import keras_internals
 
-#: From the vector, `x`, `y` and `sample_weight` to the loss and its gradient.
+#: Takes the vector of weights, `x`, `y` and `sample_weight`. Returns the loss and its gradient.
 LossAndGradient = Callable[[np.ndarray, Any, Any, Any], tuple[Tensor, Tensor]]
 
 
 class FlatWeights:
+    """Converts between a model's trainable weights and the single vector that SciPy works on."""
+
     def __init__(self, model: keras.Model) -> None:
         self.weights = list(model.trainable_variables)
         self.dtype = "float64" if any(x.dtype == "float64" for x in self.weights) else "float32"
@@ -37,7 +39,7 @@ class FlatWeights:
 
 
 def of_model(model: keras.Model, flat: FlatWeights) -> LossAndGradient:
-    """The model runs as in `evaluate`. Its weights may be left at any vector that was tried."""
+    """The loss-and-gradient function, in inference mode. Calling it may overwrite the weights."""
     make = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}
     return make[keras.config.backend()](model, flat)
 

@@ -51,7 +51,7 @@ def read_batches(x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> 
     return listed
 
 
-#: Each batch with its share in the whole loss.
+#: Pairs of a factor and a batch. The whole loss is the sum of each batch's loss times its factor.
 Terms = list[tuple[float, DataBatch]]
 
 
@@ -66,7 +66,11 @@ def _as_weighted_mean(batches: list[DataBatch]) -> Terms:
 
 
 def _as_sum(batches: list[DataBatch]) -> Terms:
-    """The rows' weights undo the shares, so that a regulariser still counts once."""
+    """Terms for a loss that sums over samples.
+
+    The factors must add up to 1, so that regularisers count once. Dividing the sample weights by
+    the same factors turns the data term back into a sum.
+    """
     terms = []
     for share, batch in _as_mean(batches):
         weights = np.ones(batch.rows, keras.config.floatx())
@@ -77,7 +81,10 @@ def _as_sum(batches: list[DataBatch]) -> Terms:
 
 
 class Objective:
-    """Raises a `ValueError` if the model has no fixed loss."""
+    """Maps a vector of weights to the loss over all batches, and its gradient.
+
+    The constructor raises a `ValueError` if the loss is random, or would depend on the batch size.
+    """
 
     def __init__(self, model: keras.Model, batches: list[DataBatch]) -> None:
         self.flat = gradients.FlatWeights(model)
@@ -97,6 +104,7 @@ class Objective:
             return
         if varied.rows == 1:
             varied = varied.map(lambda *both: np.concatenate(both), batches[-1])
+        # Split one batch in two, and find the way of combining the parts that reproduces its loss.
         cut = max(varied.rows // 3, 1)
         parts = [varied.map(lambda each, s=s: each[s]) for s in (slice(cut), slice(cut, None))]
         ways = (_as_mean, _as_weighted_mean, _as_sum)
@@ -131,6 +139,6 @@ class Objective:
 
 
 def _spread_of_weights(batch: DataBatch) -> float:
-    """Where the rows' weights differ most, the ways of adding up batches do too."""
+    """The range of the sample weights. A wide one best tells a mean from a weighted mean."""
     weights = batch.sample_weight
     return 0.0 if weights is None else float(np.ptp(keras.tree.flatten(weights)[0]))

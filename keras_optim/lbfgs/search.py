@@ -15,7 +15,7 @@ _LINE_SEARCH_STEPS = 40
 
 
 class Search:
-    """`after_iteration` gets the loss, and returns False to stop."""
+    """One L-BFGS run. `best` always holds the vector with the lowest loss so far."""
 
     def __init__(self, objective: Objective, lower_bounds: np.ndarray | None, memory: int) -> None:
         self._objective, self._memory = objective, memory
@@ -31,14 +31,15 @@ class Search:
         loss, gradient = self._objective(vector)
         if not (math.isfinite(loss) and math.isfinite(gradient.sum())):
             self._has_met_nan = True
-            # A NaN would end the line search. A high point on an upward slope makes it step back.
+            # A NaN would end the line search. Report a higher loss and a reversed gradient instead,
+            # so that it tries a shorter step.
             return self.best_loss + abs(self.best_loss) + 1, -self._gradient
         if loss < self.best_loss:
             self.best, self.best_loss, self._gradient = vector.copy(), loss, gradient
         return loss, gradient
 
     def run(self, max_iterations: int, after_iteration: Callable[[float], bool]) -> str:
-        """Returns the reason for stopping."""
+        """Minimise, and return why it stopped. `after_iteration(loss)` returns False to stop."""
 
         def callback(intermediate_result: Any) -> None:
             self.losses.append(self.best_loss)
@@ -54,7 +55,8 @@ class Search:
             )
         options = {"maxcor": self._memory, "maxls": _LINE_SEARCH_STEPS, "maxfun": math.inf}
         before = math.inf
-        # A failed line search often gets further once the old curvature is forgotten.
+        # Restart SciPy for as long as the loss improves. After a failed line search, discarding the
+        # curvature history often helps.
         while self.best_loss < before and len(self.losses) < max_iterations:
             before, self._has_met_nan = self.best_loss, False
             left = {"maxiter": max_iterations - len(self.losses), "ftol": 0, "gtol": 0}

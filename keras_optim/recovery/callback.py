@@ -1,4 +1,4 @@
-"""The callback."""
+"""The `Recover` callback, which decides when to copy the model and when to roll it back."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from keras_optim.interop import keras_internals
 from keras_optim.recovery.copies import Copier, Copy
 from keras_optim.recovery.losses import LossWatch
 
-#: A copy counts as good once this many further batches have shown no trouble.
+#: A new copy is only a candidate. It becomes the good copy after this many more healthy batches.
 _PROBATION = 3
-#: At the start and after trouble, copies are this many batches apart. The gap then doubles.
+#: At the start and after a rollback, copies are this many batches apart. The gap then doubles.
 _SHORTEST_GAP = 4
 
 
@@ -28,20 +28,21 @@ class _Position(NamedTuple):
 
 
 class Recover(keras.callbacks.Callback):
-    """Goes back to a recent good copy when training breaks, and trains on with the next batch.
+    """Rolls back to a recent good copy when training breaks, and continues with the next batch.
 
     Training has broken if the loss, a weight, a statistic or the optimizer's state is not finite,
     or if the loss has blown up. It works with any optimizer, and holds up to two copies of what
     trains, on the device. List it before callbacks that look at the loss after each batch.
 
     Args:
-        every: The most batches between two copies.
-        tries: How often in a row it goes back. The next time, it stops the fit at the good copy.
-        factor: What the learning rate is multiplied by when the trouble returns.
+        every: The largest number of batches between two copies.
+        tries: The number of rollbacks in a row that are allowed. After that, it restores the good
+            copy and stops the fit.
+        factor: Multiplies the learning rate when training breaks again soon after a rollback.
         verbose: 0 prints nothing.
 
     Attributes:
-        events: A sentence for each time that it went back in the latest fit.
+        events: One message for each rollback in the latest fit.
         stop_reason: Why it stopped that fit, or None.
     """
 
@@ -84,7 +85,7 @@ class Recover(keras.callbacks.Callback):
         # The first copy is taken this late because a callback may restore a checkpoint.
         if self._good is None:
             self._good = self._copy(), self._now
-            # A mask of infinities, say, is no trouble.
+            # Ignore variables that were never finite, such as an attention mask of infinities.
             self._never_finite = self._good[0].not_finite
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -96,6 +97,7 @@ class Recover(keras.callbacks.Callback):
             if "loss" in name and not getattr(value, "ndim", 0)
         )
         if self._has_means:
+            # Keras reports the running mean, so recover this batch's own loss from its change.
             loss = now.averaged * logs["loss"] - before.averaged * before.logs.get("loss", 0.0)
         trouble = self._watch.trouble(loss)
         if not trouble and self._candidate and now.step >= self._candidate[1].step + _PROBATION:
@@ -112,7 +114,7 @@ class Recover(keras.callbacks.Callback):
             self._healthy_logs = now.logs
 
     def on_test_begin(self, logs: Any = None) -> None:
-        """The last batches may have broken a weight without a loss having shown it yet."""
+        """Check the weights before validation. The loss shows a bad update only one batch later."""
         is_unchecked = getattr(self, "_good", None) and self._checked_at < self._now.step
         if is_unchecked and (trouble := self._trouble_in(self._copy())):
             self._go_back(trouble)
@@ -143,7 +145,8 @@ class Recover(keras.callbacks.Callback):
     def _go_back(self, trouble: str) -> None:
         assert self._good is not None
         (copy, then), step, model = self._good, self._now.step, self.model
-        # Trouble that comes out of the blue, after some progress, is another bad batch.
+        # A failure after real progress, with no rise in the loss, is probably a new bad batch. It
+        # restarts the count of failures, so the learning rate is not lowered.
         is_new = self._has_new_copy and not self._watch.has_risen
         is_new |= step > self._last_failure + 10 * self.every
         self._failures, self._last_failure = 1 if is_new else self._failures + 1, step

@@ -20,7 +20,11 @@ class Copy(NamedTuple):
 
 
 def _optimizer_variables(model: keras.Model) -> list[Variable]:
-    """The variables to copy. Rates and options belong to callbacks, and so are left out."""
+    """The optimizer variables to roll back.
+
+    Learning rates, options and logging state are left out, so that a rollback does not undo a
+    callback's changes.
+    """
     kept: list[Any] = []
     for each in keras_internals.optimizers_of(model):
         kept.append(keras_internals.rate_source(each))
@@ -59,7 +63,7 @@ class Copier:
         self._variables, self._read = variables, backend.compile_reader(read, variables)
 
     def take(self, may_have_changed: bool) -> Copy:
-        """Variables may be new if the first step has built the model or an optimizer."""
+        """Copy the state. Set `may_have_changed` if a step may have created new variables."""
         if may_have_changed:
             self._find_variables()
         values, flags = self._read()
@@ -68,7 +72,10 @@ class Copier:
         return Copy(by_id, {variable.path for variable, is_finite in pairs if not is_finite})
 
     def restore(self, copy: Copy) -> bool:
-        """False if the model had no weights yet. Other variables that are newer become zero."""
+        """Restore a copy, and zero any variables that were created after it was taken.
+
+        Returns False, and changes nothing, if the copy was taken before the model was built.
+        """
         self._find_variables()
         if not all(id(each) in copy.values for each in self._model.trainable_variables):
             return False

@@ -1,4 +1,4 @@
-"""Which updates get the measurements that are not logged for every one."""
+"""Chooses the updates at which to log the costlier metrics: moments, and norms by layer."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""Turning a training run into points."""
+"""`MLflowLogger`, and the code that collects metrics from a running `fit` or training loop."""

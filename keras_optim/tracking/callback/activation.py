@@ -11,8 +11,11 @@ from keras_optim.tracking.store.client import Store
 
 
 class Activation:
-    """`mlflow.end_run` can't be used to leave: it waits out an outage for minutes, prints the
-    URI's password, and works only in the thread that started the run."""
+    """A context in which `run` is MLflow's active run.
+
+    It edits MLflow's stack of runs directly, because `mlflow.end_run` blocks for minutes in an
+    outage, prints the URI's password, and works only in the thread that started the run.
+    """
 
     _entered: ClassVar[list["Activation"]] = []
 
@@ -37,7 +40,7 @@ class Activation:
     @classmethod
     @contextlib.contextmanager
     def set_aside(cls) -> Iterator[None]:
-        """Hide another logger's run, which a second logger must not take for the user's."""
+        """Deactivate another logger's run for a while, so it isn't mistaken for the user's run."""
         active = mlflow.active_run()
         other = next((each for each in cls._entered if each.run is active), None)
         if other:

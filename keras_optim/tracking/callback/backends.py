@@ -1,4 +1,4 @@
-"""What the logger must know of each backend: where the values are, and which process writes."""
+"""The logger's backend-specific code: reading variables cheaply, and which process logs."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ Later = Callable[[], list[float]]
 
 
 class Packed(NamedTuple):
-    """Scalars that a step has returned as the words of one array."""
+    """Scalars that a step returned in one int32 array. Floats are stored as their bits."""
 
     words: Tensor
     #: By each variable's `id`, its position and whether it is a float.
@@ -28,7 +28,11 @@ class Packed(NamedTuple):
 
 
 class Values:
-    """The variables' values. Under JAX's stateless calls these travel in lists, beside them."""
+    """Reads and writes variables' current values, wherever they are.
+
+    In JAX's stateless calls, the values are in lists that are passed from step to step, and not in
+    the variables. `groups` holds those lists. Any other variable is accessed directly.
+    """
 
     def __init__(
         self,
@@ -37,7 +41,7 @@ class Values:
     ) -> None:
         self.groups = groups
         self._locations = locations
-        #: A quicker way to some of them.
+        #: The scalars that the last step returned in one array, which is faster to read.
         self.packed: Packed | None = None
 
     @classmethod
@@ -76,7 +80,7 @@ class Values:
 
 
 def watch(variables: Sequence[Variable]) -> Callable[[Values], Later]:
-    """A cheap way to capture these scalars after each step."""
+    """A function that takes a cheap snapshot of these scalars, to be read later."""
     if BACKEND == "torch":
         tensors = [backend.read(variable) for variable in variables]
         return lambda values: [tensor.item() for tensor in tensors].copy
@@ -113,7 +117,7 @@ def _record_type(dtypes: tuple[np.dtype, ...]) -> np.dtype:
 
 @functools.cache
 def _jax_packer() -> Callable[[list[Tensor]], Tensor]:
-    """The values' bytes in one array, as each array that comes back has its own cost."""
+    """A function that packs scalars into one byte array, to need only one copy to the host."""
     import jax
 
     return jax.jit(lambda values: jax.numpy.concatenate([v[None].view("uint8") for v in values]))
@@ -140,7 +144,7 @@ def layout_of(model: keras.Model) -> Values:
 
 
 def forget_traces() -> None:
-    """A step that was compiled before it was watched is traced again, where the backend allows."""
+    """On JAX, force a retrace, so that a step that was compiled without a logger computes norms."""
     if BACKEND == "jax":
         import jax
 

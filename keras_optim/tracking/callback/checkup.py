@@ -15,14 +15,14 @@ from keras_optim.tracking.diagnosis.report import Diagnosis
 from keras_optim.tracking.store.series import Point
 from keras_optim.tracking.store.writer import STALL_SECONDS
 
-#: Says what went wrong in a run. A healthy one doesn't have it.
+#: The run tag that says what went wrong. A healthy run doesn't have it.
 TAG = "diagnosis"
 
 
 class Checkup:
     def __init__(self, run: Run) -> None:
         self._run = run
-        #: For each metric its steps and values in turn, or None if it is not needed.
+        #: Each metric as [step, value, step, value, ...], or None if the diagnosis ignores it.
         self._numbers: dict[str, array.array[float] | None] = {}
         self.diagnosis: Diagnosis | None = None
 
@@ -53,7 +53,7 @@ class Checkup:
         return tags
 
     def upload(self) -> None:
-        """Artifacts may live in another service, whose trouble must not hold up the script."""
+        """Store the figure and findings, with a timeout, since the artifact store may hang."""
         if diagnosis := self.diagnosis:
             run = self._run
             stem = "diagnosis" if run.fits == 1 else f"diagnosis_of_fit_{run.fits}"

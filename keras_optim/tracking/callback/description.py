@@ -16,7 +16,7 @@ from keras_optim.interop import keras_internals
 
 
 def suffixes(optimizers: list[keras.Optimizer]) -> list[str]:
-    """What tells the members of a `MultiOptimizer` apart in a name."""
+    """A metric suffix for each member of a `MultiOptimizer`, such as "/0_adam"."""
     return [f"/{i}_{each.name}" if len(optimizers) > 1 else "" for i, each in enumerate(optimizers)]
 
 
@@ -42,7 +42,7 @@ def parameters(optimizer: keras.Optimizer, suffix: str = "") -> dict[str, str]:
 
 
 def group_names(given: Sequence[str]) -> list[str]:
-    """A group's name may be a pattern, with characters that MLflow refuses."""
+    """Unique group names that MLflow accepts. A given name may be a regular expression."""
     names: list[str] = []
     for number, each in enumerate(given, 1):
         name = "_".join(re.findall(r"[\w-]+", each))[:100] or str(number)
@@ -60,7 +60,7 @@ def _of_groups(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def tidy(rate: float) -> float:
-    """0.001 for the 0.0010000000474974513 that float32 makes of it."""
+    """Round away float32's error, so that 0.0010000000474974513 is logged as 0.001."""
     return float(f"{rate:.7g}")
 
 

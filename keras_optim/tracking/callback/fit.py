@@ -1,7 +1,7 @@
-"""Follows one `fit`, by standing around each call of the model's `train_function`.
+"""Records one `fit`, by wrapping each call of the model's `train_function`.
 
-There it sees each step before any callback does, whatever their order, and Keras need not wait
-for a step in order to hand the logger its logs.
+The wrapper sees each step before any callback does, whatever their order. Keras also need not wait
+for the step's results in order to pass them to the logger.
 """
 
 import functools
@@ -27,7 +27,10 @@ def _may_run_the_model(callback: keras.callbacks.Callback) -> bool:
 
 
 class FitFollower:
-    """`params` are the callback's. `others` are the other callbacks, if those are known."""
+    """Passes each step of one `fit` to the session's recorder.
+
+    `params` is Keras' `Callback.params`. `others` lists the fit's other callbacks, if known.
+    """
 
     def __init__(
         self,
@@ -40,62 +43,62 @@ class FitFollower:
         self.epoch = 0
         self._model = model
         self._epoch_steps: int | None = params.get("steps")
-        #: `minimize` describes itself, and uses neither the model's optimizer nor its step.
+        #: `minimize` supplies its own parameters, and uses no optimizer or `train_function`.
         self._is_minimizing = "minimizer" in params
         session.describe(params.get("minimizer", {}))
         self._has_backup = any(isinstance(c, keras.callbacks.BackupAndRestore) for c in others)
-        self._is_alone = bool(others) and not any(map(_may_run_the_model, others))
+        self._has_only_keras_hooks = bool(others) and not any(map(_may_run_the_model, others))
         self._losses: BatchLosses | None = None
         self._layout = Values()
         self._function: Callable[..., Any] | None = None
         self._batch = 0
-        self._is_armed = self._has_stepped = False
-        session.at_close.callback(self._disarm)
+        self._is_wrapped = self._has_stepped = False
+        session.at_close.callback(self._unwrap)
 
     def begin_batch(self, batch: int) -> None:
         model, self._batch = self._model, batch
         if self._is_minimizing:
             return
-        # This waits for the first batch, because a callback may restore a checkpoint.
+        # Set up only at the first batch, because a callback may first restore a checkpoint.
         if self._losses is None:
             recorder = self.session.recorder
             recorder.follow(structure.optimizers(model))
-            # Without a count, `initial_epoch` says nothing about the steps done.
+            # `initial_epoch` counts as resuming only if the optimizer has a step count too.
             is_resumed = recorder.batches > 0 if self.epoch else self._has_backup
             self.session.place(is_resumed)
             self._losses = BatchLosses(model)
             if backends.BACKEND == "jax":
                 self._layout = backends.layout_of(model)
-        if not self._is_armed and model.train_function is not None:
-            self._function, self._is_armed = model.train_function, True
+        if not self._is_wrapped and model.train_function is not None:
+            self._function, self._is_wrapped = model.train_function, True
             vars(model)["train_function"] = self._run_step
 
-    def _disarm(self) -> None:
+    def _unwrap(self) -> None:
         if vars(self._model).get("train_function") == self._run_step:
             vars(self._model)["train_function"] = self._function
-        self._is_armed = False
+        self._is_wrapped = False
 
     def _run_step(self, *arguments: Any) -> Any:
-        was_armed, function, losses = self._is_armed, self._function, self._losses
+        was_wrapped, function, losses = self._is_wrapped, self._function, self._losses
         assert function is not None
         assert losses is not None
-        if not was_armed:  # Another logger restored this wrapper after the fit had failed.
+        if not was_wrapped:  # Another logger restored this wrapper after the fit had failed.
             return function(*arguments)
-        self._disarm()
+        self._unwrap()
         self._has_stepped = True
         model, recorder = self._model, self.session.recorder
         function = (watched := WatchedFunction.of(model)) or function
         is_stateless = backends.BACKEND == "jax"
         state = self._layout.holding(arguments[0] if is_stateless else ())
         recorder.prepare(state, lambda: model.trainable_weights, model.steps_per_execution)
-        losses.before(state, is_undisturbed=self._is_alone and self._batch > 0)
+        losses.before(state, is_undisturbed=self._has_only_keras_hooks and self._batch > 0)
         try:
             if is_stateless:
                 logs, groups = function(state.groups, *arguments[1:])
                 state = self._layout.holding(groups)
             else:
                 logs = function(*arguments)
-        except BaseException:  # Keras ends an epoch by one when the data runs out.
+        except BaseException:  # Keras also raises to end an epoch when the data runs out.
             if not is_stateless:  # On JAX, Keras still has the state as it was.
                 losses.restore(state, {})
             raise
@@ -108,7 +111,7 @@ class FitFollower:
         return (logs, state.groups) if is_stateless else logs
 
     def _ran(self, first_batch: int, counted: int) -> int:
-        """An execution is shorter than `steps_per_execution` when the data runs out."""
+        """The batches in an execution: `steps_per_execution`, or fewer if the data ran out."""
         most = self._model.steps_per_execution
         if not self._epoch_steps:
             return counted if 0 < counted < most else most
@@ -116,6 +119,6 @@ class FitFollower:
         return max(1, min(most, self._epoch_steps - first_batch), min(counted, most))
 
     def end_batch(self, logs: Mapping[str, Any]) -> None:
-        """A loop that calls the callbacks itself may never use `train_function`."""
+        """Log the losses in `logs`, if the loop calls callbacks but never `train_function`."""
         if not self._has_stepped:
             self.session.recorder.record_losses(scalar_losses(logs))

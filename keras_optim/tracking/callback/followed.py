@@ -1,4 +1,4 @@
-"""One optimizer that the recorder follows, with the updates that are yet to be logged."""
+"""The logger's bookkeeping for one optimizer, including the updates that are not yet logged."""
 
 import functools
 import warnings
@@ -16,7 +16,7 @@ from keras_optim.tracking.callback.structure import Candidate
 from keras_optim.tracking.callback.updates import UpdateLog
 from keras_optim.tracking.store.series import Series
 
-#: After this many steps without it, the weights are no longer copied for an optimizer's sake.
+#: If an optimizer makes no update for this many steps, stop copying weights to measure its updates.
 _MOST_IDLE_STEPS = 100
 
 
@@ -24,7 +24,8 @@ class Followed:
     """One optimizer that is logged. Its counts are those after the last step that was read.
 
     Args:
-        prefix: Goes before the names that Keras' logs use too.
+        suffix: Is appended to its metrics' names, to tell several optimizers apart.
+        prefix: Is prepended to `learning_rate`, if MLflow's own callback logs that name too.
     """
 
     def __init__(
@@ -82,7 +83,10 @@ class Followed:
         return is_at_work and self.updates + coming >= self._next_measured
 
     def advance(self, values: dict[str, float], step: int, ran: int) -> None:
-        """Note the updates that a call made in this many batches, which ended at `step`."""
+        """Count the updates in the `ran` batches that ended at `step`.
+
+        `values` holds what the variables from `counters` were after those batches.
+        """
         batches, per_update = (
             int(values["batches"]) - self.batches,
             self.inspector.batches_per_update,
@@ -131,7 +135,7 @@ class Followed:
             yield step, update.totals[0], update.totals[1] if update.is_accepted else 0.0
 
     def measure(self, step: int) -> float | None:
-        """Log what is sampled. For one of Keras' optimizers, returns the change's squared norm."""
+        """Log the sampled metrics. For a Keras optimizer, returns the update's squared L2 norm."""
         self._next_measured = sampling.next_measured(self.updates)
         before = self.snapshot if self.last_updates == 1 else {}
         reading = np.asarray(

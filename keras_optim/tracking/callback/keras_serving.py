@@ -34,7 +34,7 @@ class _Served:
 
 
 def _as_keras_takes_it(data: Any) -> Any:
-    """Keras takes texts only as a flat array of objects, and no column that holds arrays."""
+    """Convert strings to a flat object array, and a column of arrays to a single array."""
     is_texts = isinstance(data, list) and all(isinstance(each, str) for each in data)
     if not (is_texts or isinstance(data, np.ndarray | pd.Series)):
         return data
@@ -63,5 +63,5 @@ def _load_pyfunc(path: str) -> _Served:
                 "forbids loading them."
             )
         objects = pickle.loads((data / CUSTOM_OBJECTS).read_bytes())
-    # A `Lambda` layer counts among the objects, so safe mode stays on for a model with no code.
+    # Turn safe mode off only if the model has custom code, which includes any `Lambda` layer.
     return _Served(keras.saving.load_model(data / "model.keras", objects, safe_mode=not objects))

@@ -7,12 +7,15 @@ import numpy as np
 
 from keras_optim.tracking.store.series import safe_name
 
-#: Each has two metrics, and MLflow's page of charts slows down with many more.
+#: Each layer has two metrics, and MLflow's page of charts gets slow with many more layers.
 MOST_LAYERS = 64
 
 
 class Layers:
-    """A larger model is logged by its blocks, and if need be by runs of neighbouring layers."""
+    """Groups weights, by their paths, into at most `MOST_LAYERS` layers.
+
+    If there are too many, it uses their parent blocks, and then ranges of neighbouring layers.
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         parts = [path.split("/")[:-1] or [path.partition(":")[0]] for path in paths]

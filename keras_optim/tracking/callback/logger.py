@@ -21,8 +21,8 @@ class MLflowLogger(keras.callbacks.Callback):
 
     Args:
         tracking_uri: By default the one set for MLflow, else the current folder's store.
-        experiment: For a run of its own. By default the one set for MLflow, else "keras-optim".
-        run_name: For a run of its own.
+        experiment: The experiment of a new run. By default MLflow's, else "keras-optim".
+        run_name: The name of a new run.
         params: Further parameters to log.
         log_model: Whether to log the trained model, in a form that needs no keras-optim.
 
@@ -31,7 +31,7 @@ class MLflowLogger(keras.callbacks.Callback):
         model_uri: The model that it logged, for `mlflow.pyfunc.load_model`.
     """
 
-    #: Keras need not wait for a batch on this callback's account.
+    #: Tells Keras that it need not wait for a batch's results before it calls this callback.
     async_safe = True
 
     def __init__(
@@ -65,11 +65,12 @@ class MLflowLogger(keras.callbacks.Callback):
         if not backends.is_chief(model):
             return
         callbacks, frame = watchdog.caller()
-        session = self._open(frame, any(map(_is_mlflows, callbacks)))
+        session = self._open(frame, any(map(_is_mlflow_callback, callbacks)))
         others = [each for each in callbacks if each is not self] if frame else []
         self._fit = FitFollower(session, model, self.params or {}, others)
         session.at_close.callback(setattr, self, "_fit", None)
-        # Later callbacks may yet log to the run, or put the best weights back.
+        # End the run from a callback at the end of the list, because callbacks after this one may
+        # still log to the run or restore the best weights.
         self._ends_itself = not callbacks
         if self._last in callbacks:  # The user's own `CallbackList` has served an earlier fit.
             callbacks.remove(self._last)
@@ -151,8 +152,8 @@ class _Last(keras.callbacks.Callback):
         self._finish()
 
 
-def _is_mlflows(callback: keras.callbacks.Callback) -> bool:
-    """Whether it is what `autolog` adds. Importing one of its two classes loads TensorFlow."""
+def _is_mlflow_callback(callback: keras.callbacks.Callback) -> bool:
+    """Whether this is MLflow's callback. It checks by name, as importing may load TensorFlow."""
     return any(
         each.__name__ == "MlflowCallback" and each.__module__.startswith("mlflow.")
         for each in type(callback).__mro__

@@ -33,7 +33,7 @@ def candidates(optimizers: Optimizers) -> list[Candidate]:
 
 
 class TrackedLoop:
-    """What `MLflowLogger.track` gives. It does nothing in all but one process of a job."""
+    """The object that `MLflowLogger.track` yields. In a distributed job, only one process logs."""
 
     def __init__(
         self, session: Session | None, followed: list[Candidate], model: keras.Model | None

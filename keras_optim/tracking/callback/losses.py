@@ -14,14 +14,15 @@ from keras_optim.state import owners
 from keras_optim.tracking.callback import backends
 from keras_optim.tracking.callback.backends import Values
 
-#: A batch that adds less than these shares to a float32 total keeps under three and two digits.
-_CROWDED, _LOST = 2.0**-14, 2.0**-17
+#: Fractions of the float32 running total. A batch's loss below the first is left with fewer than
+#: three significant digits, and below the second with fewer than two.
+_IMPRECISE_BELOW, _LOST_BELOW = 2.0**-14, 2.0**-17
 
 Losses = dict[str, float]
 
 
 class BatchLosses:
-    """Takes differences of the total and the count of the `Mean` behind each loss in the logs."""
+    """Recovers each batch's loss from the change in the total and count of its `Mean` metric."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -36,8 +37,8 @@ class BatchLosses:
             and not backends.sums_over_replicas(model)
         )
         self._aside: Any = None
-        self._is_crowded = False
-        # These start with an ordinary loss, so that a huge first one stands out.
+        self._total_is_too_large = False
+        # Each loss's recent values. They start with 1, so that a huge first loss stands out.
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque([1.0], maxlen=9))
 
     def _watch(self, means: list[keras.metrics.Mean]) -> None:
@@ -46,17 +47,21 @@ class BatchLosses:
         self._capture = backends.watch(self.variables)
 
     def before(self, state: Values, is_undisturbed: bool) -> None:
-        """If the total has grown too large for a difference, this sets it aside for the step.
+        """Note the totals before a step. If one would swamp the next loss, zero it for the step.
 
-        That is done only for Keras' own step, where nothing but the logs depends on it. `restore`
-        mends both before any callback runs.
+        That is safe only in Keras' own step, where just the logs depend on the total. `restore`
+        corrects the total and the logs before any callback runs.
 
         Args:
             state: What the step will start from.
             is_undisturbed: Whether nothing can have touched the metrics since the last step.
         """
         self._aside = None
-        if self._is_crowded and self._may_set_aside and (mean := (self._means or {}).get("loss")):
+        if (
+            self._total_is_too_large
+            and self._may_set_aside
+            and (mean := (self._means or {}).get("loss"))
+        ):
             self._aside = keras.ops.copy(state.of(mean.total))
             state.assign(mean.total, keras.ops.zeros_like(self._aside))
         is_known = is_undisturbed and self._aside is None and self._means is not None
@@ -77,12 +82,12 @@ class BatchLosses:
             self._watch([mean for mean in self._means.values() if mean])
         means = self._means
         raw = {name: logs[name] for name, mean in means.items() if not mean and name in logs}
-        unmended = None if self._aside is None else self._capture(state)
+        before_restore = None if self._aside is None else self._capture(state)
 
         def losses(values: list[float]) -> Losses:
             starts = _by_metric(watched_before, before()) if before else self._latest
             self._latest = _by_metric(self._watched, values)
-            ends = _by_metric(self._watched, unmended()) if unmended else self._latest
+            ends = _by_metric(self._watched, before_restore()) if before_restore else self._latest
             found = {name: backends.number(value) for name, value in raw.items()}
             for name, mean in means.items():
                 if mean:
@@ -95,19 +100,21 @@ class BatchLosses:
         return losses
 
     def _difference(self, name: str, start: list[float], end: list[float], whole: float) -> Losses:
-        """The batch's loss, unless the total has swallowed it."""
+        """The batch's loss, or nothing if rounding in a large total has destroyed it."""
         if (size := end[1] - start[1]) <= 0:
             return {}
         loss, recent = (end[0] - start[0]) / size, self._recent[name]
-        usual, noise = sorted(recent)[(len(recent) - 1) // 2], _LOST * abs(end[0]) / size
+        usual, noise = sorted(recent)[(len(recent) - 1) // 2], _LOST_BELOW * abs(end[0]) / size
         if noise < abs(loss) < math.inf:
             recent.append(abs(loss))
         if name == "loss":
-            self._is_crowded = not min(usual, abs(loss)) * size >= _CROWDED * abs(whole)
+            self._total_is_too_large = not min(usual, abs(loss)) * size >= _IMPRECISE_BELOW * abs(
+                whole
+            )
         return {} if max(abs(loss), usual) < noise else {name: loss}
 
     def _find_means(self, logs: Mapping[str, Any]) -> dict[str, keras.metrics.Mean | None]:
-        """The names of the losses. One that a `train_step` reports as it is has no mean."""
+        """Maps each loss's name to its `Mean` metric, or to None if the step reports it raw."""
         means = [each for each in _means_of(self._model) if float(each.count.numpy())]
         if keras_internals.has_keras_step(self._model):
             own = [mean for _, mean in owners.attributes(self._model, keras.metrics.Mean)]

@@ -24,7 +24,7 @@ from keras_optim.tracking.store.client import Store
 
 
 def log(model: keras.Model, store: Store) -> str | None:
-    """Log it to the active run, and return its URI. A failure must not cost the training."""
+    """Log the model to the active run and return its URI. On failure, warn and return None."""
     flavor = types.SimpleNamespace(__name__="mlflow.keras", save_model=_save)
     try:
         return str(mlflow.models.Model.log(None, flavor, name="model", model=model).model_uri)
@@ -65,7 +65,7 @@ def _save(path: str, mlflow_model: mlflow.models.Model, model: keras.Model) -> N
 
 @contextlib.contextmanager
 def _silenced(name: str) -> Iterator[None]:
-    """MLflow asks for a signature, which would refuse the float64 input that Keras takes."""
+    """Mute a logger. MLflow warns of a missing signature, but one would reject float64 inputs."""
     logger = logging.getLogger(name)
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -113,7 +113,7 @@ def _package(thing: Any) -> str:
 
 
 def _pickle(objects: dict[str, Any], installed: set[str]) -> tuple[bytes, set[str]]:
-    """The user's own code goes in whole. Returns also the installed packages that it refers to."""
+    """Pickle the user's code by value. Also returns the installed packages that it refers to."""
     packages: set[str] = set()
 
     with contextlib.ExitStack() as undo:

@@ -19,12 +19,12 @@ from keras_optim.tracking.callback.followed import Followed
 from keras_optim.tracking.callback.structure import Candidate
 from keras_optim.tracking.store.series import Series
 
-#: An optimizer's history is read once it is this full, or after this long.
+#: An optimizer's history buffer is read once it has this many unread rows, or after these seconds.
 _MOST_UNREAD, _LONGEST_WAIT = HISTORY_LENGTH * 5 // 8, 0.25
 
 
 class StepReport(NamedTuple):
-    #: Each loss's value, from the values that `variables` had after the step.
+    #: Computes the losses, from the values that `variables` had after the step.
     losses: Callable[[list[float]], Mapping[str, float]]
     variables: Sequence[Variable] = ()
     #: Gives the number of batches that ran, from the largest rise in an optimizer's counter.
@@ -39,16 +39,17 @@ class _Pending(NamedTuple):
 
 
 class Recorder:
-    """The step of a point is the number of batches done, so the first batch is step 1.
+    """Collects each step's losses and optimizer metrics, and adds them to a `Series`.
 
-    On JAX, a step is settled only after the next one has been started.
+    A point's step is the number of batches done, so the first batch is step 1. On JAX, a step's
+    values are read only after the next step has started, so that the device never waits.
     """
 
     def __init__(self, series: Series, describe: Callable[[dict[str, str]], None]) -> None:
         self.step = 0
         #: Put before the names that Keras' logs use, if something else writes those to the run.
         self.prefix = ""
-        #: Held while points are made. The writer's thread logs the last step if no other comes.
+        #: Held while adding points, since the writer's thread also logs steps that are pending.
         self.lock = threading.Lock()
         self.followed: list[Followed] = []
         self._series = series
@@ -64,7 +65,7 @@ class Recorder:
         self._loss_names: set[str] = set()
 
     def follow(self, candidates: Sequence[Candidate]) -> None:
-        """Our optimizers measure themselves from now until `release`."""
+        """Start logging these optimizers. Ours compute their norms from now until `release`."""
         for candidate in candidates:
             inner = keras_internals.unwrap(candidate.optimizer)
             for optimizer, suffix in zip(inner, description.suffixes(inner), strict=True):
@@ -84,7 +85,7 @@ class Recorder:
                 each.engine.remove_watcher()
 
     def recount(self, values: Values) -> None:
-        """Correct the counts if the step started from other state than was last seen."""
+        """Correct the step counts, if a stateless loop's state differs from the variables'."""
         for each in self.followed:
             counts = {
                 name: int(values.of(x)) for name, x in each.counters().items() if name != "rate"
@@ -156,7 +157,7 @@ class Recorder:
         self.settle()
 
     def settle(self, keep: int = 0) -> None:
-        """Read the pending steps' values from the device and log them, but for the last `keep`."""
+        """Read the pending steps' values from the device and log them, except the last `keep`."""
         waiting = list(self._pending)
         for pending in waiting[: len(waiting) - keep]:
             numbers = pending.numbers()  # This is where it waits, so the lock is free meanwhile.
@@ -180,7 +181,10 @@ class Recorder:
             self._series.add(self.prefix + name, loss, self.step)
 
     def _read_histories(self, sampled_change: float | None = None) -> None:
-        """`sampled_change` is the squared norm of what Keras' optimizers changed in this step."""
+        """Log the norms that wait in our optimizers' history buffers.
+
+        `sampled_change` is the squared norm of what Keras' own optimizers changed in this step.
+        """
         self.settle()
         self._read_at = time.monotonic()
         histories = {
@@ -223,7 +227,7 @@ class Recorder:
                     each.log.finish()
 
     def check_weights(self) -> None:
-        """Keras' optimizers are only sampled, so a NaN in their last updates would go unseen."""
+        """Log a NaN if a weight isn't finite. Sampling a Keras optimizer may have missed that."""
         self.settle()
         for each in self.followed:
             if each.updates and not each.engine and each.measured_step < self.step:

@@ -1,4 +1,4 @@
-"""The MLflow run that a training writes to, and what earlier ones left in it."""
+"""Opens the MLflow run to log to, and reads back what earlier fits have logged in it."""
 
 import dataclasses
 import os
@@ -22,9 +22,9 @@ class Run:
     is_own: bool
     steps: int = 0
     fits: int = 0
-    #: The step before each later fit that did not resume an earlier one, each with a comma.
+    #: The steps after which a new fit began, such as "100,250,". A resumed fit is not listed.
     fit_starts: str = ""
-    #: The run's step minus the optimizer's count, by which an unfinished fit is resumed.
+    #: The run's step minus the optimizer's step count. A resumed fit finds its step from this.
     offset: int | None = None
     #: Whether MLflow's own callback writes to it too.
     is_shared: bool = False
@@ -40,7 +40,7 @@ class Run:
         """The parameters to log. MLflow's can't change, so a new value goes under `fit_2.name`."""
         logged = {}
         for name, value in params.items():
-            # After the first fit, the user may have taken a name without our knowing.
+            # Later fits always use the prefix, since the user may have logged this name meanwhile.
             if name not in self.params and self.fits == 1:
                 logged[name] = self.params[name] = value
             elif self.params.get(name) != value:

@@ -1,4 +1,4 @@
-"""Everything that lives from the start of one training to its end, however that comes."""
+"""Owns the recorder, writer and watchdog of one training run, and closes them however it ends."""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from keras_optim.tracking.callback.watchdog import Watchdog
 from keras_optim.tracking.store import mlflow_internals
 from keras_optim.tracking.store.writer import Writer
 
-#: A scheduler allows little time between asking a process to end and killing it.
+#: How long to keep sending after SIGTERM. A job scheduler follows that with SIGKILL soon after.
 TERMINATION_SECONDS = 5.0
 
 
@@ -54,7 +54,7 @@ class Session:
             self.recorder.settle()
 
     def place(self, is_resumed: bool) -> None:
-        """Choose the first step. A resumed training goes on where its optimizer stands."""
+        """Choose the first step to log. A resumed fit continues from its optimizer's step count."""
         run, recorder = self.run, self.recorder
         if is_resumed and (run.offset is not None or not run.steps):
             recorder.step = max(recorder.batches + (run.offset or 0), 0)
@@ -94,7 +94,7 @@ class Session:
         self._writer.write(tags=tags, status=status)
 
     def before_termination(self, is_fatal: bool) -> bool:
-        """Store all that there is, or return False if the signal came in the midst of a point."""
+        """Store all points. Returns False, for a retry, if the signal interrupted adding one."""
         if not self.recorder.lock.acquire(timeout=0.2):
             return False
         self.recorder.lock.release()

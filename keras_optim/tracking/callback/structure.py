@@ -1,4 +1,4 @@
-"""Finding the parts of a model: its inner models and layers, and the optimizers that train it."""
+"""Finds the optimizers that train a model, and chooses a metric suffix for each."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class Candidate(NamedTuple):
     optimizer: keras.Optimizer
     #: The suffix of its metrics and parameters.
     suffix: str
-    #: False for one that the model may merely hold, such as a compiled teacher's.
+    #: False if the model may never use it, such as the optimizer of a teacher in distillation.
     is_certain: bool = True
 
 
@@ -32,7 +32,7 @@ def optimizers(model: keras.Model) -> list[Candidate]:
         if getattr(each, "optimizer", None)
     ]
     if compiled and len(own) == 1 and keras_internals.algorithm(compiled) == "RMSprop":
-        # Keras adds an RMSprop unasked, which should not take the plain names from the only other.
+        # `compile` adds an RMSprop by default. Give the unsuffixed names to the model's own one.
         found[:1] = [Candidate(own[0][1], ""), Candidate(compiled, "/optimizer", False)]
     elif compiled:
         found.insert(0, Candidate(compiled, "", is_certain=not found))

@@ -1,7 +1,7 @@
-"""A second `train_function` for logged steps, so that other fits don't pay for measuring.
+"""A separate `train_function` for logged fits, so that fits without a logger compute no norms.
 
-Its step also returns the counters and the losses' totals in one array. To fetch them with further
-calls would cost a small model a third of its time.
+Its step also returns the counters and the loss totals, packed into one array. Fetching them
+separately would take a third of a small model's step time.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class WatchedFunction:
         original = model.train_function
         if (known := getattr(original, "keras_optim_watched", None)) is not None:
             return known
-        # PyTorch needs no second trace, and one that a single process makes could hang the others.
+        # PyTorch needs no second trace. With several processes, retracing in one could hang others.
         is_keras = str(getattr(original, "__module__", "")).startswith("keras.")
         if backends.BACKEND == "torch" or not is_keras or backends.has_other_processes(model):
             return None
@@ -71,7 +71,7 @@ class WatchedFunction:
 
 
 def _scalars_of(model: keras.Model) -> list[Variable]:
-    """With JAX, only those that travel in the step's state."""
+    """The scalar variables that the logger reads. On JAX, only those in the step's state."""
     if backends.BACKEND == "jax":
         optimizers = keras_internals.unwrap(model.optimizer)
     else:

@@ -17,11 +17,14 @@ from keras_optim.tracking.callback.layers import Layers
 from keras_optim.tracking.store.series import Series
 
 #: A gradient is unusual if its norm is this many times the median of the latest ones.
-_UNUSUAL, _LATEST = 5.0, 25
+_SPIKE_FACTOR, _MEDIAN_WINDOW = 5.0, 25
 
 
 class UpdateLog:
-    """The optimizer must be built. `rate_name` is the name of its rate's metric."""
+    """Logs the norms and scalars of one built optimizer's updates.
+
+    `rate_name` maps "" or a group's "/name" to the name of that learning rate's metric.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class UpdateLog:
         self.layers = Layers(list(map(path_of, inspector.weights)))
         self._updates = self._clipped = 0
         self._next_by_layer = 1
-        self._latest: collections.deque[float] = collections.deque(maxlen=_LATEST)
+        self._latest: collections.deque[float] = collections.deque(maxlen=_MEDIAN_WINDOW)
         self._last: tuple[Measurement, int, int] | None = None
 
     def add(self, update: Measurement, step: int, finished: int) -> None:
@@ -56,7 +59,7 @@ class UpdateLog:
         is_unusual = self._is_unusual(norm) or not update.is_accepted
         if is_unusual or self._updates >= self._next_by_layer:
             self.finish()
-            # The next update shows whether an unusual one has left a mark.
+            # After an unusual update, log the next one too, to show whether the effect lasts.
             following = self._updates + 1 if is_unusual else sampling.next_by_layer(self._updates)
             self._next_by_layer = following
 
@@ -66,7 +69,7 @@ class UpdateLog:
             is_first = not latest or latest[-1] < math.inf
             latest.append(math.inf)
             return is_first
-        is_large = bool(latest) and norm > _UNUSUAL * sorted(latest)[len(latest) // 2]
+        is_large = bool(latest) and norm > _SPIKE_FACTOR * sorted(latest)[len(latest) // 2]
         latest.append(norm)
         return is_large
 

@@ -1,4 +1,4 @@
-"""Notices the ends that Keras does not tell its callbacks of: exceptions and signals.
+"""Detects when an exception or a signal ends a fit, which Keras does not tell its callbacks.
 
 This is the only file that looks at stack frames.
 """
@@ -53,7 +53,7 @@ def _is_main_thread() -> bool:
 class Watchdog:
     """Closes `watched` as "FAILED" or "KILLED" if `fit` or the process ends before `dismiss`.
 
-    It watches that call's frame, so it works whether or not the exception is caught.
+    It checks whether `fit` is still on the call stack, so it works even if the exception is caught.
     """
 
     on_duty: ClassVar[list["Watchdog"]] = []
@@ -112,7 +112,7 @@ class Watchdog:
 
 
 class _Handler:
-    """Lets each watchdog act on a signal, and then does what would have been done without it."""
+    """A signal handler that lets each watchdog save its run, and then calls the earlier handler."""
 
     def __init__(self, earlier: Any) -> None:
         self.earlier = earlier

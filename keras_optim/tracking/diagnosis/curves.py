@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: The run's tags for its layers in order, one a line, and for the steps before each of its fits.
+#: Two tags of a run: its layers' names, one per line, and the steps after which a new fit began.
 LAYERS_TAG, FITS_TAG = "keras_optim.layers", "keras_optim.fit_starts"
 _BY_LAYER = re.compile(r"(gradient_norm|update_ratio)[/.](.+)")
 
@@ -56,7 +56,7 @@ class Curves:
 
     @classmethod
     def of(cls, metrics: Mapping[str, Curve], layers: Sequence[str]) -> "Curves":
-        """`layers` gives their order and their true names, as far as it goes."""
+        """Sort a run's metrics into curves. `layers` lists the known layers' names in order."""
         prefix = "by_batch/" if any(key.startswith("by_batch/") for key in metrics) else ""
         losses = {
             key.removeprefix(prefix): curve

@@ -83,7 +83,10 @@ def _non_finite(curves: Curves, has_diverged: bool) -> Finding | None:
 
 
 def _spikes(curves: Curves) -> list[Finding]:
-    """Late in training most batches are easy, so a spike must also dwarf the early gradients."""
+    """The three largest spikes in the gradient norm, or in the loss if no norm was logged.
+
+    Late in training most values are tiny, so a spike must also be far above the early values.
+    """
     what, curve = (
         ("gradient", curves.gradient_norm) if curves.gradient_norm else ("loss", curves.loss)
     )
@@ -119,7 +122,7 @@ def _spikes(curves: Curves) -> list[Finding]:
 
 
 def _starting_loss(values: np.ndarray) -> float:
-    """The first batch's, or the next ones' if noise can explain that they are higher."""
+    """The first batch's loss, raised towards the next few if noise explains their being higher."""
     late = values[len(values) // 2 :]
     if len(late) < 5 or not (values > 0).all():
         return float(values[0])
@@ -128,7 +131,7 @@ def _starting_loss(values: np.ndarray) -> float:
 
 
 def _has_diverged(values: np.ndarray, has_overflowed: bool) -> bool:
-    """Each test compares whole stretches of the loss, since single batches may differ a lot."""
+    """Whether the loss has diverged. It compares windows of steps, since batches are noisy."""
     start, width = _starting_loss(values), min(max(len(values) // 20, 8), 50, len(values) // 2)
     windows = sliding_window_view(values, width)[:: max(len(values) // 2000, 1)]
     best, tail = windows[np.median(windows, 1).argmin()], values[-width:]
@@ -172,7 +175,7 @@ def _diverging(curves: Curves) -> Finding | None:
 
 
 def _typical(curve: Curve) -> float:
-    """Its median in the later two thirds of the steps."""
+    """The curve's median over the last two thirds of its steps."""
     steps, values = curve.finite()
     return (
         float(np.median(values[steps >= steps[-1] - (steps[-1] - steps[0]) * 2 / 3]))
@@ -192,7 +195,7 @@ def _vanishing(curves: Curves) -> Finding | None:
         for name, size in sizes.items()
         if size < sizes[largest] * (1e-6 if moves[name] > 1e-5 else 1e-4)
     ]
-    if not starved or _has_learnt(curves.loss) > 0.9:
+    if not starved or _loss_reduction(curves.loss) > 0.9:
         return None
     layer = starved[0]
     if sizes[layer]:
@@ -207,8 +210,8 @@ def _vanishing(curves: Curves) -> Finding | None:
     return Finding("vanishing", int(curves.gradients[layer].steps[0]), layer, f"{text} {advice}")
 
 
-def _has_learnt(loss: Curve) -> float:
-    """The share by which the loss has fallen, less what noise could explain."""
+def _loss_reduction(loss: Curve) -> float:
+    """The fraction by which the loss has fallen, minus what noise could explain."""
     values = loss.finite().values
     if len(values) < _FEWEST_STEPS:
         return 0.0
@@ -224,7 +227,7 @@ def _stalled(curves: Curves) -> Finding | None:
     moves = [each for each in map(_typical, curves.ratios.values()) if not math.isnan(each)]
     # How far the weights could have come if all updates had gone one way.
     reach = max(moves, default=math.inf) * (loss.steps[-1] - loss.steps[0])
-    if not (max(moves, default=1) < 1e-5 and reach < 3e-3) or _has_learnt(loss) > 0.02:
+    if not (max(moves, default=1) < 1e-5 and reach < 3e-3) or _loss_reduction(loss) > 0.02:
         return None
     text = (
         f"Nothing moves: the loss stays near {np.median(loss.values):.3g}, and no layer changes by "

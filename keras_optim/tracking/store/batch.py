@@ -41,8 +41,8 @@ def cut(
     tags: Mapping[str, object] = {},
     status: str | None = None,
 ) -> Iterator[Batch]:
-    """Cut a write into batches. The status comes last, and so vouches for the rest."""
-    # Parameters go apart from the rest, since one that clashes fails its whole request.
+    """Split a write into requests. The status goes last, so a finished run has all its data."""
+    # Send parameters separately, since one that conflicts with a stored value fails its request.
     for some in _in_parts(params, limits):
         yield Batch(run_id, params=some)
     for some in _in_parts(tags, limits):

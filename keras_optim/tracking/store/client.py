@@ -111,7 +111,7 @@ class Store:
             return str(self.client.get_experiment(experiment_id).name)
 
     def _databricks_default(self) -> str:
-        """The notebook's own. Elsewhere, ours in the user's folder, as a name must be a path."""
+        """The notebook's experiment, or else one in the user's folder. Names must be paths here."""
         from mlflow.tracking.default_experiment.registry import get_experiment_id
 
         if (of_notebook := get_experiment_id()) not in (None, "0"):
@@ -184,18 +184,18 @@ class Store:
         try:
             self._send(batch, retry)
         except RejectedError:
-            # MLflow 3.1 takes a point twice without complaint, unless its value is NaN.
+            # MLflow 3.1 rejects a NaN point that it already has, so retry without the NaNs.
             numbers = [point for point in batch.points if not math.isnan(point.value)]
             if len(numbers) == len(batch.points):
                 raise
             self._send(dataclasses.replace(batch, points=numbers), retry)
 
-    def _keeps_files(self, run_id: str) -> bool:
-        """Whether each metric is a file, so that there can't be both `a` and `a/b`."""
+    def _is_file_store(self, run_id: str) -> bool:
+        """Whether this is a file store, in which the metrics `a` and `a/b` can't both exist."""
         if not uris.is_http(self.uri):
             return self.uri.startswith("file:")
         if self._has_files is None:
-            # A server doesn't say, but its tags have the same limit.
+            # A server doesn't report its kind of store. Tags have the same limit, so try with two.
             credentials, body = self._backend.get_host_creds(), {"run_id": run_id}
 
             def post(endpoint: str, **more: str) -> None:
@@ -217,7 +217,7 @@ class Store:
     def _send(self, batch: Batch, retry: bool) -> None:
         with self.guarded():
             nested = {x.key for x in batch.points if x.key.startswith(_NESTED)}
-            if nested and self._keeps_files(batch.run_id):
+            if nested and self._is_file_store(batch.run_id):
                 points = [
                     x._replace(key=x.key.replace("/", ".")) if x.key in nested else x
                     for x in batch.points

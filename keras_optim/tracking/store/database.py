@@ -1,4 +1,4 @@
-"""Looking at a SQL database before MLflow opens it."""
+"""Checks a SQL database's schema version before MLflow opens, and perhaps migrates, it."""
 
 import concurrent.futures
 import shlex
@@ -38,7 +38,7 @@ def check(uri: str, create: bool) -> None:
 
 
 def _revision_in_time(uri: str) -> str | None:
-    """Each driver has its own name for a timeout, so the wait is limited from outside."""
+    """The schema revision. A thread enforces the timeout, since drivers' own options differ."""
     if uris.database_path(uri):
         return _revision(uri)
     answer: concurrent.futures.Future[str | None] = concurrent.futures.Future()

@@ -68,7 +68,7 @@ def create(database: Path) -> bool:
         if database.exists():
             return False
         # MLflow builds the schema in many transactions, and a process killed among them leaves a
-        # database that never opens. So it is built aside and appears whole.
+        # database that never opens. So build it in a temporary folder, and rename it into place.
         with tempfile.TemporaryDirectory() as folder:
             draft = Path(folder, "draft.db")
             uri = sqlalchemy.URL.create("sqlite", database=str(draft)).render_as_string()

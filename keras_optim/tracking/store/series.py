@@ -23,7 +23,7 @@ class Point(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def safe_name(name: str) -> str:
-    """One bad name would fail its whole batch. A checksum keeps altered names apart."""
+    """A name that MLflow accepts. An altered name gets a checksum appended, to keep it unique."""
     parts = re.sub(r"[^\w.\- /]", "_", name).split("/")
     safe = "/".join(re.sub(r"^(\.\.|\.$|$)", "_", part) for part in parts)
     if safe == name and len(name) <= 240:
@@ -39,14 +39,15 @@ class Series:
         self._clock = 0
         self._levels: dict[str, tuple[float, int, int]] = {}
         self.peaks: dict[str, float] = {}
-        #: The last step of each metric that a resumed run holds. MLflow can't replace a point.
+        #: Each metric's last step in a resumed run. MLflow can't replace points, so skip to there.
         self.stored: dict[str, int] = {}
         #: The last step of each metric that has been drained.
         self.drained: dict[str, int] = {}
 
     def add(self, key: str, value: float, step: int) -> None:
-        # MLflow sorts a history by time, and would store −∞ as the best number there is.
+        # MLflow sorts a history by timestamp, so timestamps must never decrease.
         self._clock = max(self._clock, int(time.time() * 1000))
+        # Store infinities as NaN, because MLflow would rank −∞ as the best value.
         value = float(value) if math.isfinite(value) else math.nan
         key = safe_name(key)
         if step > self.stored.get(key, -math.inf):
@@ -84,6 +85,7 @@ class Series:
             self.add(key, value, step)
 
     def close_levels(self) -> None:
+        """Add the last point of each run of equal values that `add_level` has held back."""
         for key, (level, start, end) in self._levels.items():
             if end > start:
                 self.add(key, level, end)

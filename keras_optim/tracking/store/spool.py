@@ -92,13 +92,13 @@ def deliver(folder: Path, tracking_uri: str | None = None) -> int:
 
 
 def _with_credentials(address: str) -> str:
-    """A saved address has none; the environment's URI for the same server may."""
+    """Add credentials to a saved address, if `MLFLOW_TRACKING_URI` names the same server."""
     configured = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
     return configured if uris.redact(configured) == address else address
 
 
 def catch_up(store: Store, run_id: str) -> None:
-    """Deliver what an earlier process left of a run that is going on."""
+    """Before a run resumes, send the batches that an earlier process saved for it."""
     for path in sorted(ROOT.glob(f"{run_id[:8]}-*/*.json")):
         with contextlib.suppress(uris.TrackingError, OSError):  # It stays for `deliver`.
             batch = load(path).batch

@@ -18,7 +18,11 @@ def request(credentials: Any, verb: str, endpoint: str, **options: Any) -> Any:
 
 
 def to_server(credentials: Any, batch: Batch, retry: bool) -> None:
-    """MLflow's client always retries, for four minutes, and is asleep when the server returns."""
+    """Send a batch over HTTP.
+
+    This bypasses MLflow's client, which always retries for four minutes. Its long pauses would also
+    delay sending once the server is back.
+    """
     body: dict[str, Any] = {"run_id": batch.run_id}
     if batch.end:
         body |= {"status": batch.end[0], "end_time": batch.end[1]}
@@ -48,7 +52,10 @@ def to_backend(backend: Any, batch: Batch) -> None:
 
 
 def to_sqlite(backend: Any, batch: Batch) -> None:
-    """A shortcut that `python -m benchmarks logger` measures: points in two statements."""
+    """Insert points with two SQL statements, which is faster than MLflow's `log_batch`.
+
+    `python -m benchmarks logger` measures the difference.
+    """
     rows = [
         (batch.run_id, key, value, 0, time, step)
         if value == value

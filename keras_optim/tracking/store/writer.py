@@ -17,8 +17,8 @@ from keras_optim.tracking.store.client import RejectedError, Store
 from keras_optim.tracking.store.series import Point, Series
 from keras_optim.tracking.store.uri import TrackingError
 
-#: Points are sent this often, and saved if that takes longer than the grace. Together these bound
-#: what a killed process loses.
+#: Points are sent every `FLUSH_SECONDS`, and saved to disk if still unsent after `GRACE_SECONDS`.
+#: The sum of the two bounds what a killed process loses.
 FLUSH_SECONDS, GRACE_SECONDS = 1.4, 0.3
 RETRY_SECONDS = 1.0
 #: At the end, how long to wait for one batch, and for all.
@@ -36,10 +36,10 @@ class _Waiting:
 
 
 class Writer:
-    """Add points to `series`, and `close` at the end.
+    """Sends one run's data in the background. Add points to `series`, and call `close` at the end.
 
-    One thread sends. Another gathers the points and saves those that wait, since a request may
-    hang. It calls `gather` first, for points that are yet to be added.
+    One thread sends requests. Since a request may hang, a second thread queues new points and saves
+    unsent ones to disk. That thread first calls `gather`, so that pending points can be added.
     """
 
     def __init__(self, store: Store, run_id: str) -> None:
@@ -47,7 +47,7 @@ class Writer:
         self.run_id = run_id
         self.series = Series()
         self.gather: Callable[[], None] = lambda: None
-        #: Is shown each point once, as it is queued.
+        #: Called with the new points each time that some are queued.
         self.observe: Callable[[list[Point]], None] = lambda points: None
         self.folder = spool.new_folder(run_id)
         self._queue: collections.deque[_Waiting] = collections.deque()
@@ -57,8 +57,8 @@ class Writer:
         self._stopped = threading.Event()
         self._progress = 0.0
         self._error: Exception | None = None
-        self._has_told = False
-        for job in (self._keep_sending, self._keep_safe):
+        self._has_reported_outage = False
+        for job in (self._keep_sending, self._keep_queueing_and_saving):
             context = contextvars.copy_context()  # MLflow keeps the workspace there.
             threading.Thread(None, context.run, "keras-optim writer", [job], daemon=True).start()
 
@@ -77,7 +77,7 @@ class Writer:
             self._changed.notify_all()
 
     def _join_last(self, batch: Batch) -> bool:
-        """A long outage must not leave a file, and then a request, for every second."""
+        """Merge points into the last queued batch, so that an outage leaves few files to send."""
         if batch.points and len(self._queue) > 1:
             with contextlib.suppress(TrackingError, OSError):
                 earlier = self._queue[-1].read().points
@@ -86,7 +86,7 @@ class Writer:
                     return True
         return False
 
-    def _keep_safe(self) -> None:
+    def _keep_queueing_and_saving(self) -> None:
         while not self._stopped.wait(FLUSH_SECONDS):
             self.gather()
             self.write()
@@ -103,8 +103,8 @@ class Writer:
                 waiting.batch = None
 
     def _tell_of_outage(self) -> None:
-        if self._error and not self._has_told and not self._stopped.is_set():
-            self._has_told = True
+        if self._error and not self._has_reported_outage and not self._stopped.is_set():
+            self._has_reported_outage = True
             print(f"{self._error}\nPoints wait in {self.folder} meanwhile.", file=sys.stderr)
 
     def _keep_sending(self) -> None:
@@ -118,16 +118,16 @@ class Writer:
                 self.store.send(waiting.read())
             except RejectedError as error:
                 self._error = error
-                self._take_first(is_refused=True)
+                self._pop_first(is_refused=True)
             except FileNotFoundError:  # Someone has delivered it meanwhile.
-                self._take_first()
+                self._pop_first()
             except (TrackingError, OSError) as error:
                 self._error = error
                 self._stopped.wait(RETRY_SECONDS)
             else:
-                self._take_first()
+                self._pop_first()
 
-    def _take_first(self, is_refused: bool = False) -> None:
+    def _pop_first(self, is_refused: bool = False) -> None:
         with self._changed:
             if self._stopped.is_set():
                 return
@@ -152,7 +152,7 @@ class Writer:
             return not self._queue
 
     def flush(self, seconds: float | None = None) -> bool:
-        """As `wait`. What the store does not take is saved, and the user is told how."""
+        """Like `wait`, but then saves what is unsent, and prints the command that delivers it."""
         with self._changed:
             try:
                 return self.wait(seconds)

@@ -1,6 +1,7 @@
 """What Keras offers no public way to read, and what differs between its versions."""
 
 import contextlib
+import functools
 import importlib
 import random
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.random.seed_generator import global_seed_generator
 from keras.src.trainers.data_adapters import get_data_adapter
 
@@ -122,10 +124,17 @@ def batch_count(x: Any, **arguments: Any) -> int | None:
     return get_data_adapter(x, **arguments).num_batches
 
 
-def loss_of(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> Any:
-    """The model's loss on one batch, as `test_step` computes it."""
-    predictions = model(x, training=False) if model._call_has_training_arg else model(x)
-    return model._compute_loss(x, y, predictions, sample_weight, training=False)
+def loss_of(model: keras.Model, x: Any, y: Any, sample_weight: Any, training: bool = False) -> Any:
+    """The model's loss on one batch, as `test_step` or `train_step` computes it."""
+    predictions = model(x, training=training) if model._call_has_training_arg else model(x)
+    return model._compute_loss(x, y, predictions, sample_weight, training=training)
+
+
+def assign_all(variables: list[Variable], values: list[Any]) -> None:
+    """Assign a compiled step's results, without the checks that cost 10 µs for each variable."""
+    is_traced = in_stateless_scope()
+    for variable, value in zip(variables, values, strict=True):
+        (variable.assign if is_traced else variable._direct_assign)(value)
 
 
 def has_keras_step(model: keras.Model) -> bool:
@@ -196,6 +205,15 @@ def metric_modes(model: keras.Model) -> dict[str, str]:
     metrics = [each for metric in model.metrics for each in getattr(metric, "metrics", [metric])]
     directions = {metric.name: getattr(metric, "_direction", None) for metric in metrics}
     return {name: "max" if way == "up" else "min" for name, way in directions.items() if way}
+
+
+@functools.cache
+def bookkeeping() -> frozenset[str]:
+    """The attributes that Keras adds to any layer or model: names, caches and compile state."""
+    model = keras.Model(inputs := keras.Input((1,)), keras.layers.Identity()(inputs))
+    model.compile(None, "mse", metrics=["mse"])
+    sequential = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    return frozenset({*vars(model), *vars(sequential), "_auto_config"} - {"activity_regularizer"})
 
 
 def wiring(function: keras.Function) -> list[Any]:

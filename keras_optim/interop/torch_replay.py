@@ -1,12 +1,14 @@
 """Replaying the PyTorch operations of a model's step, without the time that Keras adds to each."""
 
 import collections
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 import torch
+from keras.src.backend.torch import random as keras_random
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from keras_optim.interop import keras_internals
@@ -14,9 +16,13 @@ from keras_optim.interop import keras_internals
 #: A step is recorded when this many batches of one shape have come, since recording takes a while.
 RECORD_AFTER = 30
 _MOST_SHAPES = 8
+#: Code from these modules does the same operations on every batch of one shape.
+_STATIC = ("keras.src.", "keras_optim.problems.", "torch.nn.modules.container")
+
+StepFunction = Callable[[Any], Any]
 
 
-def is_all_keras(model: keras.Model, compile_arguments: Any) -> bool:
+def is_safe(model: keras.Model, compile_arguments: Any) -> bool:
     """Whether a step runs no Python of the user's, which a recording would run only once."""
     layers = keras_internals.all_layers(model)
     parts = [*layers, *keras.tree.flatten(compile_arguments), *model.metrics]
@@ -26,25 +32,54 @@ def is_all_keras(model: keras.Model, compile_arguments: Any) -> bool:
     parts += [value for each in parts for value in getattr(each, "__dict__", {}).values()]
     modules = (str(getattr(each, "__module__", "")) for each in parts if callable(each))
     is_eager = not (model.jit_compile or model.run_eagerly)
-    return is_eager and all(
-        name.startswith(("keras.src.", "torch.nn.modules.container")) for name in modules
-    )
+    return is_eager and all(name.startswith(_STATIC) for name in modules)
+
+
+def steps_of(model: keras.Model, is_replayed: bool) -> tuple[StepFunction, StepFunction]:
+    """The model's training and test steps. The logs of a training step are for its batch alone.
+
+    A replayed training step computes no metric but the loss.
+    """
+    model.make_train_function()
+    model.make_test_function()
+
+    def train(batch: Any) -> Any:
+        model.reset_metrics()
+        return model.train_function([batch])
+
+    def test(batch: Any) -> Any:
+        return model.test_function([batch])
+
+    if not is_replayed:
+        return train, test
+    weights = model.trainable_weights
+
+    @functools.partial(Replay, model)
+    def loss_and_gradients(batch: Any) -> Any:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+        loss = keras_internals.loss_of(model, x, y, sample_weight, training=True)
+        scaled, tensors = model.optimizer.scale_loss(loss), [each.value for each in weights]
+        return loss.detach(), torch.autograd.grad(scaled, tensors, allow_unused=True)
+
+    def replayed_train(batch: Any) -> Any:
+        loss, gradients = loss_and_gradients(batch)
+        with torch.no_grad():
+            model.optimizer.apply(list(gradients), weights)
+        return {"loss": loss}
+
+    return replayed_train, Replay(model, test)
 
 
 class Replay:
-    """Calls `step(batch)`, which is a model's `train_step` or `test_step`, or a recording of it.
+    """Calls `step(batch)`, or a recording of it. The step may write any variable but a weight."""
 
-    The optimizer is no part of the recording. It gets the gradients afterwards, as in `train_step`.
-    """
-
-    def __init__(self, model: keras.Model, step: Callable[[Any], dict[str, Any]]) -> None:
+    def __init__(self, model: keras.Model, step: StepFunction) -> None:
         self._model, self._step = model, step
-        self._weights = model.trainable_weights
         self._counts: collections.Counter[Any] = collections.Counter()
         self._recordings: dict[Any, Any] = {}
 
-    def __call__(self, batch: Any) -> dict[str, Any]:
-        leaves = keras.tree.flatten(batch)
+    def __call__(self, batch: Any) -> Any:
+        leaves = batch if _is_flat(batch) else keras.tree.flatten(batch)
         key = tuple((getattr(each, "shape", None), getattr(each, "dtype", None)) for each in leaves)
         self._counts[key] += 1
         if self._counts[key] == RECORD_AFTER and len(self._recordings) < _MOST_SHAPES:
@@ -52,34 +87,65 @@ class Replay:
         if not (recording := self._recordings.get(key)):
             return self._step(batch)
         with torch.no_grad():
-            logs, gradients = recording(*leaves)
-            if gradients:
-                self._model.optimizer.apply(list(gradients), self._weights)
-        return logs
+            return recording(*leaves)
 
     def _record(self, batch: Any, leaves: list[Any]) -> Any:
-        """None for a step that reads a value in Python, as Keras' seeded noise does."""
+        """None for a step that reads a tensor's value in Python."""
         model = self._model
-
-        def step(*leaves: Any) -> Any:
-            gradients: list[Any] = []
-            with mock.patch.object(
-                type(model.optimizer), "apply", lambda _, g, w: gradients.extend(g)
-            ):
-                return self._step(keras.tree.pack_sequence_as(batch, leaves)), gradients
-
         # Recording takes a real step, which must leave no trace.
         changing = [*model.non_trainable_variables, *model.metrics_variables]
         before = [(each, each.value.detach().clone()) for each in changing]
-        devices = {each.value.device for each in self._weights} - {torch.device("cpu")}
+        devices = {each.value.device for each in model.weights} - {torch.device("cpu")}
         try:
-            with torch.random.fork_rng(devices):
-                graph = make_fx(step)(*leaves)
+            with torch.random.fork_rng(devices), _recorded_seeding(changing):
+                graph = make_fx(lambda *x: self._step(keras.tree.pack_sequence_as(batch, x)))(
+                    *leaves
+                )
         except RuntimeError:
             return None
         finally:
             for variable, value in before:
                 variable.assign(value)
-        graph.graph.eliminate_dead_code()
+        _drop_idle_operations(graph.graph)
         graph.recompile()
         return graph.forward
+
+
+def _reseed(seed: torch.Tensor, generator: torch.Generator) -> None:
+    generator.manual_seed(int(seed.sum()) & 0xFFFFFFFF)
+
+
+torch.library.define("keras_optim::reseed", "(Tensor seed, Generator generator) -> ()")
+torch.library.impl("keras_optim::reseed", "default", _reseed)
+torch.fx.node.has_side_effect(torch.ops.keras_optim.reseed.default)
+
+
+@contextlib.contextmanager
+def _recorded_seeding(variables: list[keras.Variable]) -> Iterator[None]:
+    """Keras seeds each draw in Python. This has an operation do it, which can be recorded."""
+
+    def generator_for(seed: Any) -> torch.Generator:
+        if not any(getattr(seed, "state", None) is each for each in variables):
+            raise RuntimeError("The seed is not part of the model.")
+        generator = torch.Generator(seed.state.value.device)
+        torch.ops.keras_optim.reseed(seed.next(), generator)
+        return generator
+
+    original, keras_random.torch_seed_generator = keras_random.torch_seed_generator, generator_for
+    try:
+        yield
+    finally:
+        keras_random.torch_seed_generator = original
+
+
+def _is_flat(batch: Any) -> bool:
+    return type(batch) is tuple and all(map(torch.is_tensor, batch))
+
+
+def _drop_idle_operations(graph: torch.fx.Graph) -> None:
+    """Remove what computes nothing or is never used. Each operation costs microseconds."""
+    aten = torch.ops.aten
+    for node in list(graph.nodes):
+        if node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+    graph.eliminate_dead_code()

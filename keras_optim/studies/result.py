@@ -46,24 +46,22 @@ class Result(Findings):
         if arm is not None and arm not in self.arms:
             raise StudyError(f"There is no arm '{arm}'. Choose from {list(self.arms)}.")
         name = arm or self.best_arm
-        if not (name and (choice := self.choices[name])):
+        if not (name and self.choices[name]):
             raise StudyError("There is no rate at which every seed finished.")
-        entry, (setting, rate) = self.design.arms[name], choice.best
+        runs = self.arms[name]
+        recipe, chosen, rate = runs.entry.recipe, runs.best_setting, runs.best.rate
         if self.plan is not None:
-            return recipes.optimizer(
-                self.plan.arm_with(name, self.plan.values[name][setting]), rate
-            )
-        if entry.recipe is None:
+            return recipes.optimizer(self.plan.arm_with(name, chosen.given), rate)
+        if recipe is None:
             raise StudyError(f"The store can't rebuild '{name}'. Run the study again to get it.")
-        chosen = entry.settings[setting]
-        rebuilt = recipes.restored(name, entry.recipe, chosen.steps or self.design.steps)
+        rebuilt = recipes.restored(name, recipe, chosen.steps or self.design.steps)
         options = {key: value for key, value in chosen.values.items() if rebuilt.has(key)}
         return recipes.optimizer(rebuilt.with_options(**options), rate)
 
     def best_setting(self, arm: str | None = None) -> dict[str, Any]:
         """The tuned values of the advised arm or this one, with `batch_size` and the model's."""
         runs = self.arms[arm or self.best_arm or next(iter(self.arms))]
-        return dict(runs.entry.settings[runs.setting].values)
+        return runs.best_setting.values | runs.best_setting.given
 
     def links(self, port: int | None = None) -> dict[str, str]:
         """Pages in MLflow. For a local store they work while `keras-optim ui` runs."""

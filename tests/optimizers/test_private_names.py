@@ -24,6 +24,7 @@ IMPORTED = {
     "jax": [],
     "torch": [
         "keras.src.backend.common.stateless_scope:in_stateless_scope",
+        "keras.src.backend.torch.random:torch_seed_generator",
         "torch._C._dynamo.guards:TensorGuards",
         *(f"torch:_{name}" for name in ("disable_dynamo", "foreach_norm", "foreach_copy_")),
         *(f"torch._C:_{name}" for name in ("dispatch_keys", "is_any_autocast_enabled")),
@@ -33,7 +34,7 @@ ON_OPTIMIZER = """
     _check_variables_are_known _exclude_from_weight_decay _exclude_from_weight_decay_pattern
     _get_variable_index _iterations _learning_rate _variables
     _trainable_variables _trainable_variables_indices _var_key
-    _iterations._value _iterations._constraint
+    _iterations._value _iterations._direct_assign _iterations._constraint
 """
 ON_MODEL = {
     "tensorflow": "distribute_strategy.extended._in_multi_worker_mode",

@@ -15,7 +15,7 @@ import pytest
 
 from keras_optim import studies
 from keras_optim.studies.records.runs import Records
-from keras_optim.studies.run import cluster, engine, runner
+from keras_optim.studies.run import cluster, run_queue, runner
 from tests.helpers import ROOT
 from tests.tracked.support import QUIET, linear_problem, stored_runs, wait_until
 
@@ -154,7 +154,7 @@ def kill_a_worker_midway(monkeypatch, find_workers):
             killed.append(find_workers()[0])
             os.kill(killed[0], signal.SIGKILL)
 
-    monkeypatch.setattr(engine, "WRITES_AHEAD", 0)
+    monkeypatch.setattr(run_queue, "WRITES_AHEAD", 0)
     monkeypatch.setattr(Records, "write", write_and_kill)
     return killed
 

@@ -17,7 +17,6 @@ import pytest
 
 from keras_optim import cli, studies
 from keras_optim.studies.plan.design import RATE, ArmDesign, Candidate, Design, Setting
-from keras_optim.studies.records import designs
 from keras_optim.studies.records.runs import Records, RunReport
 from keras_optim.studies.report import colours
 from keras_optim.tracking import Series, Store, TrackingError
@@ -67,7 +66,7 @@ def known(shared_store):
 
 
 def test_table_and_verdict_across_pages(store, known, monkeypatch):
-    monkeypatch.setattr(designs, "PAGE", 5)
+    monkeypatch.setattr("keras_optim.tracking.store.client.PAGE", 5)
     result = studies.load(known)
     table = result.table
     assert list(table["val_loss"][:5]) == pytest.approx([2.1, 1.6, 2.1, 2.15, 2.6])

@@ -199,7 +199,7 @@ def test_tf_data_travels_to_workers_unless_it_calls_python():
         return pool.pack(studies.compare(["sgd", "adam"], problem, dry_run=True))
 
     rows = tf.data.Dataset.from_tensor_slices((X, Y)).map(lambda x, y: (2 * x, y)).batch(48)
-    [(x, _)] = pickle.loads(pickle.loads(packed(rows))[1]).problem.train
+    [(x, _)] = pickle.loads(pickle.loads(packed(rows))[-1]).problem.train
     assert_allclose(x, 2 * X)
     calling = rows.map(
         lambda x, y: (tf.ensure_shape(tf.numpy_function(abs, [x], tf.float32), x.shape), y)

@@ -106,11 +106,18 @@ def test_a_demanding_model_with_stock_and_scheduled_optimizers(store):
     ("middle", "is_replayed"),
     [
         (lambda: [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)], True),
-        (lambda: [keras.layers.BatchNormalization(), keras.layers.GaussianNoise(0.3)], False),
+        (lambda: [keras.layers.BatchNormalization(), keras.layers.GaussianNoise(0.3)], True),
+        (lambda: [keras.layers.Dropout(0.3, seed=1), keras.layers.Dropout(0.2)], True),
         (lambda: [keras.layers.Lambda(lambda x: x * (1 + np.random.rand()))], False),
         (lambda: [keras.layers.Dense(3, lambda x: x * (1 + np.random.rand()))], False),
     ],
-    ids=["Keras alone", "seeded noise", "a layer in Python", "an activation in Python"],
+    ids=[
+        "Keras alone",
+        "seeded noise",
+        "two generators",
+        "a layer in Python",
+        "an activation in Python",
+    ],
 )
 def test_a_replayed_step_gives_the_same_bits(store, monkeypatch, middle, is_replayed):
     from keras_optim.interop import torch_replay

@@ -13,9 +13,9 @@ from numpy.testing import assert_allclose
 import keras_optim
 from keras_optim import studies
 from keras_optim.problems import digits_classifier, text_transformer
-from keras_optim.studies.plan import arms, fingerprint, pruning
+from keras_optim.studies.plan import contenders, fingerprint, pruning
 from keras_optim.studies.records.runs import Records
-from keras_optim.studies.run import engine
+from keras_optim.studies.run import run_queue
 from keras_optim.studies.run.fit import TrialRun
 from tests.tracked.support import QUIET, linear_problem, stored_runs
 
@@ -32,8 +32,8 @@ class Jittery(keras_optim.SGD):
 
 
 def test_seeds_go_only_to_comparisons_that_are_open(store):
-    contenders = {"sgd": "sgd", "same": "sgd", "close": Jittery()}
-    result = studies.compare(contenders, linear_problem(), learning_rates=0.2, margin=1e-9, **QUIET)
+    arms = {"sgd": "sgd", "same": "sgd", "close": Jittery()}
+    result = studies.compare(arms, linear_problem(), learning_rates=0.2, margin=1e-9, **QUIET)
     assert dict(result.table["seeds"]) == {"sgd": 10, "same": 3, "close": 10}
     assert list(result.table["outcome"][1:]) == ["equal", "inconclusive"]
     assert result.advice.startswith("Keep 'sgd'")
@@ -151,7 +151,7 @@ def test_a_package_installed_beside_the_users_code_is_known_by_name(tmp_path, mo
 
 
 def test_modifiers_by_name_take_their_own_options():
-    parsed = arms.parse("Lookahead + cautious+AdamW:sync_period=3,beta-2=0.9")
+    parsed = contenders.parse("Lookahead + cautious+AdamW:sync_period=3,beta-2=0.9")
     assert (parsed.algorithm, parsed.sync_period, parsed.beta_2) == (
         "Lookahead+Cautious+AdamW",
         3,
@@ -180,8 +180,8 @@ def test_a_run_is_hopeless_only_if_four_times_behind_a_run_that_does_not_overfit
     best = 1 / np.arange(1, 21)
 
     def stops_at(scores, best=best, is_constant=True):
-        thresholds = pruning.thresholds(best, is_constant)
-        return next((n for n in range(1, 21) if pruning.is_hopeless(scores[:n], thresholds)), None)
+        limits = pruning.limits(best, is_constant)
+        return next((n for n in range(1, 21) if pruning.is_hopeless(scores[:n], limits)), None)
 
     assert (stops_at(list(3.9 * best)), stops_at(list(10 * best))) == (None, 5)
     assert stops_at(list(10 * best), is_constant=False) == 14
@@ -205,8 +205,8 @@ def test_a_time_limit_gives_an_answer_and_more_time_finishes_it(store, monkeypat
     # On this clock, each run takes a minute.
     clock = types.SimpleNamespace(monotonic=lambda: 60.0 * len(ended))
     with monkeypatch.context() as patch:
-        patch.setattr(TrialRun, "run", lambda fit: (ended.append(1), train(fit))[1])
-        patch.setattr(engine, "time", clock)
+        patch.setattr(TrialRun, "run", lambda *a: (ended.append(1), train(*a))[1])
+        patch.setattr(run_queue, "time", clock)
         patch.setattr("keras_optim.studies.api.time", clock)
         short = run(minutes=9 if rates else 20)
     assert len(ended) <= (9 if rates else 20)
@@ -218,10 +218,8 @@ def test_a_time_limit_gives_an_answer_and_more_time_finishes_it(store, monkeypat
 
 
 def test_a_finished_study_outlives_an_interrupted_wider_one_and_a_later_one(store, monkeypatch):
-    def run(*contenders, seeds=2):
-        return studies.compare(
-            contenders, linear_problem(), learning_rates=0.1, seeds=seeds, **QUIET
-        )
+    def run(*arms, seeds=2):
+        return studies.compare(arms, linear_problem(), learning_rates=0.1, seeds=seeds, **QUIET)
 
     def pages(result):
         verdict = store.client.get_run(result.links()["Verdict"].split("runs/")[1][:32])

@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_optim.studies.analysis import statistics
 from keras_optim.studies.analysis.arms import ArmRuns
-from keras_optim.studies.plan.design import LOOKS, Design
+from keras_optim.studies.plan.design import LOOKS, Design, Trial
+from keras_optim.studies.records.runs import Record
 
 #: Unless a margin is given, arms are equal to within this share of the reference's figure.
 MARGIN = 0.01
@@ -72,9 +73,9 @@ def compare(
     return Comparison(difference, "inconclusive", margin, seeds_needed, outcome != "inconclusive")
 
 
-def seeds_wanted(design: Design, arms: Mapping[str, ArmRuns]) -> dict[str, int]:
+def seeds_wanted(design: Design, done: Mapping[Trial, Record]) -> dict[str, int]:
     """The next number of seeds for both arms of each comparison that more seeds could settle."""
-    wanted: dict[str, int] = {}
+    arms, wanted = {name: ArmRuns(design, name, done) for name in design.arms}, dict[str, int]()
     if not design.adds_seeds or any(arm.count("failed") for arm in arms.values()):
         return wanted
     for name in arms:

@@ -8,18 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_optim.studies.analysis import (
-    advice,
-    collapse,
-    comparison,
-    importance,
-    statistics,
-    verdict,
-)
+from keras_optim.studies.analysis import advice, collapse, comparison, importance, verdict
 from keras_optim.studies.analysis.arms import ArmRuns
+from keras_optim.studies.analysis.statistics import Interval, estimate, working_range
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan.design import RATE, Candidate, Trial, rate_text
-from keras_optim.studies.records.runs import Record, Records
+from keras_optim.studies.plan.design import RATE, Trial, rate_text
+from keras_optim.studies.records.runs import Records
 
 
 class Findings:
@@ -28,25 +22,20 @@ class Findings:
     def __init__(
         self, records: Records, target: float | str | None = None, margin: float | None = None
     ) -> None:
-        self.records = records
+        self.records, self.judging = records, records.design.judging
         self.design = design = records.design
-        self.judging = design.judging
         if isinstance(target, str) and target not in design.arms:
             raise StudyError(f"The target '{target}' is no number, nor one of {list(design.arms)}.")
         self._stored = records.read()
         self._target = design.judging.target if target is None else target
         self._margin = design.judging.margin if margin is None else margin
-        self._histories: dict[tuple[Trial, str], pd.Series] = {}
         self.arms = {name: ArmRuns(design, name, self._stored) for name in design.arms}
         self.choices = {name: arm.choice for name, arm in self.arms.items()}
         #: Each arm's learning rates, with its best setting.
         self.grids = {name: arm.rates for name, arm in self.arms.items()}
-        ranked = [arm for arm in self.arms.values() if arm.choice]
-        self._ranked = sorted(
-            ranked, key=lambda arm: self.judging.sign * arm.mean(self.judging.monitor)
-        )
-        leader = next(iter(self._ranked), None)
-        self._trained, self.collapsed = collapse.outcomes(list(self.arms.values()), leader)
+        self._ranked = [arm for arm in self.arms.values() if arm.choice]
+        self._ranked.sort(key=lambda arm: self.judging.sign * arm.mean(self.judging.monitor))
+        self._trained, self.collapsed = collapse.outcomes(list(self.arms.values()), self._ranked)
 
     # The runs
 
@@ -65,43 +54,29 @@ class Findings:
 
     @functools.cached_property
     def runs(self) -> pd.DataFrame:
-        rows = []
+        rows, keys = [], [key for key in ("epoch_loss", *self.metrics) if key != "loss"]
         for name, arm in self.arms.items():
-            for trial, record in (arm.records | self._brief(name)).items():
+            brief = [t for t in [self.design.step_size_trial(name)] if t in self._stored]
+            for trial, record in (arm.records | {t: self._stored[t] for t in brief}).items():
                 row = {"arm": name, "learning_rate": trial.learning_rate, "seed": trial.seed}
-                row |= {"setting": arm.entry.settings[trial.setting].label}
+                row |= {"setting": self.design.setting(trial).label}
                 row |= {"state": "first steps" if trial.is_brief else record.state}
-                row |= {"collapsed": trial in self.collapsed}
-                row |= {
-                    key: record.value(key) for key in ("epoch_loss", *self.metrics) if key != "loss"
-                }
+                row |= {"collapsed": trial in self.collapsed} | {k: record.value(k) for k in keys}
                 row |= {"update_norm_peak": record.metrics.get("update_norm_peak")}
-                rows.append(row | {"run_id": record.run_id or None, "error": record.error})
+                rows.append(
+                    row | {"run_id": record.run_id or None, "error": record.tags.get("error")}
+                )
         return pd.DataFrame(rows, columns=None if rows else ["arm", "state", "collapsed"])
-
-    def _brief(self, arm: str) -> dict[Trial, Record]:
-        trial = self.design.step_size_trial(arm)
-        return {trial: self._stored[trial]} if trial.is_brief and trial in self._stored else {}
 
     def history(self, trial: Trial, metric: str) -> pd.Series:
         """The values of a metric by step, in the run of one `trial`."""
-        if (trial, metric) not in self._histories:
-            run_id = self._stored[trial].run_id
-            self._histories[trial, metric] = self.records.history(run_id, metric)
-        return self._histories[trial, metric]
-
-    def _frame(self, trials: list[Trial], metric: str) -> pd.DataFrame:
-        return pd.DataFrame({t.seed: self.history(t, metric) for t in trials if t in self._stored})
+        return self.records.history(self._stored[trial].run_id, metric)
 
     def curves(self, arm: str, metric: str = "val_loss", rate: float | None = None) -> pd.DataFrame:
         """Steps by seeds: at `rate`, or else at the arm's best rate."""
         runs = self.arms[arm]
-        if rate is None:
-            return self._frame(list(runs.scored), metric)
-        candidate = Candidate(runs.setting, rate)
-        return self._frame(
-            [runs.trial(candidate, seed) for seed in range(self.design.seeds)], metric
-        )
+        trials = runs.scored if rate is None else [t for t in runs.own if t.learning_rate == rate]
+        return pd.DataFrame({t.seed: self.history(t, metric) for t in trials if t in self._stored})
 
     def first_steps(self, arm: str, metric: str) -> pd.Series:
         """A metric over the first steps, in a run at a rate that all arms of the group share."""
@@ -119,29 +94,19 @@ class Findings:
     @property
     def failures(self) -> dict[str, str]:
         """The error of each run that failed, by the run's name."""
-        return {
-            self.design.name_of(trial): str(record.error)
-            for arm in self.arms.values()
-            for trial, record in arm.records.items()
-            if record.state == "failed"
-        }
+        failed = ((t, record) for t, record in self._stored.items() if record.state == "failed")
+        return {self.design.name_of(t): str(record.tags.get("error")) for t, record in failed}
 
     def lost_rates(self, arm: str) -> dict[float, str]:
         """The rates where a run with the arm's best setting "diverged", "failed" or "collapsed"."""
-        runs = self.arms[arm]
-        own = {t: r for t, r in runs.records.items() if t.setting == runs.setting}
-        lost = {trial.learning_rate: "collapsed" for trial in own if trial in self.collapsed}
-        return lost | {
-            t.learning_rate: r.state for t, r in own.items() if r.state in ("diverged", "failed")
-        }
+        own = self.arms[arm].own.items()
+        lost = {t.learning_rate: r.state for t, r in own if r.state in ("diverged", "failed")}
+        return {t.learning_rate: "collapsed" for t, _ in own if t in self.collapsed} | lost
 
     def fails_where_trains(self, arm: str, other: str) -> list[float]:
         """The rates at which a run of `arm` was lost, among those over which `other` trains."""
-        runs, lost = self.arms[other], self.lost_rates(other)
-        trained = {
-            t.learning_rate for t in self._trained if (t.arm, t.setting) == (other, runs.setting)
-        }
-        safe = [rate for rate in trained if rate < min(lost, default=math.inf)]
+        trained = (trial.learning_rate for trial in self._trained & self.arms[other].own.keys())
+        safe = [rate for rate in trained if rate < min(self.lost_rates(other), default=math.inf)]
         return sorted(r for r in self.lost_rates(arm) if safe and min(safe) <= r <= max(safe))
 
     def initial(self, metric: str) -> float:
@@ -156,11 +121,10 @@ class Findings:
     # The comparison
 
     def _compare(self, arm: str, other: str, count: int | None = None) -> comparison.Comparison:
-        return comparison.compare(
-            self.design, self.arms[arm], self.arms[other], self._margin, count
-        )
+        pair = self.arms[arm], self.arms[other]
+        return comparison.compare(self.design, *pair, self._margin, count)
 
-    def difference(self, arm: str, reference: str, comparisons: int = 1) -> statistics.Interval:
+    def difference(self, arm: str, reference: str, comparisons: int = 1) -> Interval:
         """One arm's figure minus another's, with an interval that allows for `comparisons` such."""
         return self._compare(arm, reference, comparisons).difference
 
@@ -213,14 +177,13 @@ class Findings:
         for metric in self.metrics:
             columns += [metric, f"{metric}_low", f"{metric}_high"] if metric in judged else [metric]
         columns += ["difference", "difference_low", "difference_high", "outcome", "margin"]
+        columns += ["seeds", "seeds_needed", "steps_to_target", "seconds_to_target"]
         columns += [
-            "seeds",
-            "seeds_needed",
-            "steps_to_target",
-            "seconds_to_target",
             "seconds_per_step",
+            "state_bytes",
+            "lowest_working_rate",
+            "highest_working_rate",
         ]
-        columns += ["state_bytes", "lowest_working_rate", "highest_working_rate"]
         columns += ["runs", "stopped", "diverged", "collapsed", "failed"]
         rows = [self._row(arm) for arm in self.arms.values()]
         return pd.DataFrame(rows, pd.Index(list(self.arms), name="arm"), columns)
@@ -228,7 +191,7 @@ class Findings:
     def _row(self, arm: ArmRuns) -> dict[str, Any]:
         reference = self.design.reference(arm.name)
         row: dict[str, Any] = {"reference": reference, "best_setting": "", "on_edge": False}
-        row |= {"runs": len(arm.records | self._brief(arm.name)), "seeds": len(arm.scored)}
+        row |= {"runs": sum(self.runs["arm"] == arm.name), "seeds": len(arm.scored)}
         row |= {"collapsed": len(self.collapsed & arm.records.keys())}
         row |= {state: arm.count(state) for state in ("stopped", "diverged", "failed")}
         if not (arm.choice and arm.curve):
@@ -237,18 +200,16 @@ class Findings:
             return row | {"outcome": ("no figure" if is_unscored else "diverged") * bool(has_ended)}
 
         for metric in self.metrics:
-            estimate = statistics.estimate(arm.values(metric))
-            row |= dict(zip((metric, f"{metric}_low", f"{metric}_high"), estimate, strict=True))
+            row |= estimate(arm.values(metric)).as_columns(metric)
         monitor = self.judging.monitor
         improvement = self.judging.sign * (self.initial(monitor) - row[monitor])
-        low, high = statistics.working_range(arm.curve.rises, arm.curve.best, improvement)
+        low, high = working_range(arm.curve.rises, arm.curve.best, improvement)
         steps = self._steps_to_target(arm)
         # Other work on the machine can only slow a run down, so the fastest tells the cost.
-        same = (run for trial, run in arm.records.items() if trial.setting == arm.setting)
-        pace = pd.Series([each.value("seconds_per_step") for each in same]).min()
+        pace = pd.Series([each.value("seconds_per_step") for each in arm.own.values()]).min()
         row |= {
-            "best_rate": arm.choice.best.rate,
-            "best_setting": arm.entry.settings[arm.setting].label,
+            "best_rate": arm.best.rate,
+            "best_setting": arm.best_setting.label,
             "on_edge": arm.is_on_edge,
             "steps_to_target": steps,
             "seconds_to_target": steps * pace,
@@ -256,14 +217,11 @@ class Findings:
             "state_bytes": arm.mean("state_bytes"),
             "lowest_working_rate": arm.rates[low],
             "highest_working_rate": arm.rates[high],
-            "outcome": "reference" if arm.name == reference else "",
         }
-        return row if arm.name == reference else row | self._comparison(arm.name, reference)
-
-    def _comparison(self, arm: str, reference: str) -> dict[str, Any]:
-        found = self._compare(arm, reference)
-        names = ("difference", "difference_low", "difference_high")
-        return found._asdict() | dict(zip(names, found.difference, strict=True))
+        if arm.name == reference:
+            return row | {"outcome": "reference"}
+        found = self._compare(arm.name, reference)
+        return row | found._asdict() | found.difference.as_columns("difference")
 
     # The conclusion
 
@@ -292,8 +250,9 @@ class Findings:
     def code(self, arm: str) -> str:
         """Python that makes the arm's optimizer, tuned. Empty for a study of format 1."""
         runs = self.arms[arm]
-        template = runs.entry.settings[runs.setting].code
-        return template.replace(RATE, rate_text(runs.choice.best.rate)) if runs.choice else ""
+        return (
+            runs.best_setting.code.replace(RATE, rate_text(runs.best.rate)) if runs.choice else ""
+        )
 
     @property
     def is_complete(self) -> bool:

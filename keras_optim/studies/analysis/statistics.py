@@ -20,6 +20,9 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    def as_columns(self, name: str) -> dict[str, float]:
+        return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 UNKNOWN = Interval(math.nan, math.nan, math.nan)
 

@@ -1,6 +1,5 @@
 """Data as arrays, of which the study alone decides what is in each batch."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,11 +14,23 @@ def leaves(data: Any) -> list[Any]:
 
 
 def map_arrays(function: Any, data: Any) -> Any:
+    if type(data) is tuple and all(hasattr(each, "shape") for each in data):  # Ten times as fast.
+        return tuple(map(function, data))
     return keras.tree.map_structure(lambda array: None if array is None else function(array), data)
 
 
 def row_count(data: Any) -> int:
-    return int(leaves(data)[0].shape[0])
+    first = data[0] if type(data) is tuple else data
+    return int((first if hasattr(first, "shape") else leaves(data)[0]).shape[0])
+
+
+def to_numpy(leaf: Any) -> np.ndarray:
+    """An array of a streamed batch, from whichever framework made it."""
+    if hasattr(leaf, "row_splits"):
+        raise ValueError("A `RaggedTensor` needs the TensorFlow backend. Pad each batch instead.")
+    leaf = leaf.detach().cpu() if hasattr(leaf, "detach") else leaf
+    array = leaf.toarray() if hasattr(leaf, "toarray") else np.asarray(leaf)
+    return array.astype(keras.config.floatx(), copy=False) if array.dtype == "float64" else array
 
 
 def has_text(data: Any) -> bool:
@@ -52,10 +63,8 @@ def _convert(part: Any, what: str) -> Any:
             return type(part)(_convert(each, what) for each in part)
         if isinstance(part[0], str | bytes):
             part = np.array(part, object)  # NumPy would pad each text to the longest.
-    if hasattr(part, "toarray"):
-        part = part.toarray()
     with blaming(f"Reading `{what}`"):
-        array = keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else np.asarray(part)
+        array = keras.ops.convert_to_numpy(part) if keras.ops.is_tensor(part) else to_numpy(part)
         if array.dtype.kind in "OUS" and any(isinstance(each, str | bytes) for each in array.flat):
             if not all(isinstance(each, str | bytes) for each in array.flat):
                 raise StudyError(f"`{what}` mixes text with numbers or missing values.")
@@ -64,9 +73,7 @@ def _convert(part: Any, what: str) -> Any:
             array = array.astype(float)
     if not np.can_cast(array.dtype, float):
         raise StudyError(f"`{what}` holds {array.dtype} values. Encode them as numbers first.")
-    if array.dtype == "float64":
-        array = array.astype(keras.config.floatx(), copy=False)
-    if not np.isfinite(array).all():
+    if not np.isfinite(array := to_numpy(array)).all():
         raise StudyError(f"`{what}` holds NaN or infinite values.")
     return np.ascontiguousarray(array) if array.ndim else array
 
@@ -84,20 +91,6 @@ def with_class_weights(data: Any, class_weight: Mapping[int, float] | None) -> A
     classes, places = np.unique(np.rint(labels), return_inverse=True)
     weights = np.array([class_weight.get(int(each), 1) for each in classes], keras.config.floatx())
     return x, y, weights[places].reshape(labels.shape)
-
-
-def digest(data: Any) -> str:
-    hasher = hashlib.sha256()
-    for path, leaf in keras.tree.flatten_with_path(data):
-        if leaf is not None:
-            array = np.ascontiguousarray(leaf)
-            hasher.update(repr((path, array.dtype.name, array.shape)).encode())
-            if array.dtype == object:
-                for item in array.flat:
-                    hasher.update(repr(item).encode())
-            else:
-                hasher.update(array.reshape(-1).view(np.uint8).data)
-    return hasher.hexdigest()
 
 
 def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:

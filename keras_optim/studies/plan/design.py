@@ -1,9 +1,9 @@
 """A study's layout as plain data: all that is needed, besides its runs, to judge it."""
 
 import ast
-import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 #: Where the rate goes in a setting's line of code.
@@ -39,8 +39,6 @@ class Trial(NamedTuple):
     setting: int = 0
     #: A brief run takes only the first steps, to show their size.
     is_brief: bool = False
-    #: Whether the run was stopped early, because it was far behind the arm's best.
-    is_stopped: bool = False
 
     @property
     def candidate(self) -> Candidate:
@@ -64,23 +62,25 @@ def parse_value(option: str, text: str) -> Any:
         return word if option.startswith("schedule") else text
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Setting:
     """One choice of the options that are tuned within an arm."""
 
     #: Hash of all that the arm contributes to a run. Studies share the runs of equal keys.
     key: str
-    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
     code: str = ""
     #: The length of a run, if the setting has its own batch size.
     steps: int | None = None
+    #: `values` as the user gave them. It is not stored, since a keyword may be any object.
+    given: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def label(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.values.items())
 
 
-@dataclasses.dataclass
+@dataclass
 class ArmDesign:
     """An arm, and how far its search has come."""
 
@@ -92,18 +92,18 @@ class ArmDesign:
     #: What its optimizer is rebuilt from.
     recipe: dict[str, Any] | None = None
     #: Rates that it trains in place of the study's, without any extension.
-    own_rates: list[float] = dataclasses.field(default_factory=list)
+    own_rates: list[float] = field(default_factory=list)
     #: The rate at which the search began.
     start: float | None = None
     #: How many seeds each candidate was given.
-    tried: dict[Candidate, int] = dataclasses.field(default_factory=dict)
+    tried: dict[Candidate, int] = field(default_factory=dict)
     #: The candidates whose only run was stopped early.
-    stopped: set[Candidate] = dataclasses.field(default_factory=set)
+    stopped: set[Candidate] = field(default_factory=set)
     #: The number of its colour, which is the same in every study that shares its runs.
     colour: int | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Judging:
     monitor: str = "val_loss"
     #: "min" or "max"; "auto" until the model has been seen.
@@ -131,7 +131,7 @@ class Judging:
         return f"test_{self.monitor.removeprefix('val_')}" if is_tested else self.monitor
 
 
-@dataclasses.dataclass
+@dataclass
 class Design:
     #: "ablate" or "compare".
     kind: str
@@ -152,10 +152,10 @@ class Design:
     study: str = ""
     #: Hash of the problem's description. `probe` holds the losses of a few trial steps.
     work: str = ""
-    probe: list[float] = dataclasses.field(default_factory=list)
+    probe: list[float] = field(default_factory=list)
     #: Hash of the two fields above. Studies with the same hash share runs.
     setup: str = ""
-    warnings: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     is_complete: bool = False
     #: Whether an arm gets more than its first seeds only while a comparison needs them.
     adds_seeds: bool = False
@@ -175,39 +175,40 @@ class Design:
         """The rates that this arm must train, or none if a search finds them."""
         return self.arms[arm].own_rates or self.learning_rates
 
-    def trials(self, arm: str) -> list[Trial]:
-        return [
-            Trial(
-                arm,
-                candidate.rate,
-                seed,
-                candidate.setting,
-                is_stopped=candidate in self.arms[arm].stopped,
-            )
-            for candidate, seeds in sorted(self.arms[arm].tried.items())
-            for seed in range(seeds)
-        ]
+    def setting(self, trial: Trial) -> Setting:
+        return self.arms[trial.arm].settings[trial.setting]
+
+    def trials(self, arm: str, candidates: Iterable[Candidate] = ()) -> list[Trial]:
+        """The arm's runs so far: those of some candidates, or else all."""
+        tried = self.arms[arm].tried
+        chosen = candidates or sorted(tried)
+        return [Trial(arm, x.rate, seed, x.setting) for x in chosen for seed in range(tried[x])]
 
     def step_size_trial(self, arm: str) -> Trial:
         """A run at one low rate for the whole group, where arms see nearly the same gradients."""
         start, listed = self.arms[self.reference(arm)].start, self.listed_rates(self.reference(arm))
         rate = listed[0] if listed else float(f"{(start or 1) / 100:.6g}")
-        entry, candidate = self.arms[arm], Candidate(0, rate)
-        return Trial(arm, rate, 0, 0, candidate not in entry.tried, candidate in entry.stopped)
+        return Trial(arm, rate, 0, is_brief=Candidate(0, rate) not in self.arms[arm].tried)
 
     def name_of(self, trial: Trial) -> str:
-        label = self.arms[trial.arm].settings[trial.setting].label
-        ending = "first steps" if trial.is_brief else f"s{trial.seed}"
-        return " ".join(filter(None, (trial.arm, label, rate_text(trial.learning_rate), ending)))
+        words = (trial.arm, self.setting(trial).label, rate_text(trial.learning_rate))
+        return " ".join(
+            filter(None, (*words, "first steps" if trial.is_brief else f"s{trial.seed}"))
+        )
 
     def as_data(self) -> dict[str, Any]:
-        data = dataclasses.asdict(self)
-        for arm in data["arms"].values():
-            arm["tried"] = [
-                [*candidate, seeds] for candidate, seeds in sorted(arm["tried"].items())
-            ]
-            arm["stopped"] = sorted(arm["stopped"])
-        return data | {"probe": [loss if math.isfinite(loss) else None for loss in self.probe]}
+        def entry(arm: ArmDesign) -> dict[str, Any]:
+            settings = [{k: v for k, v in vars(x).items() if k != "given"} for x in arm.settings]
+            tried = [[*candidate, seeds] for candidate, seeds in sorted(arm.tried.items())]
+            return vars(arm) | {
+                "settings": settings,
+                "tried": tried,
+                "stopped": sorted(arm.stopped),
+            }
+
+        arms = {name: entry(arm) for name, arm in self.arms.items()}
+        probe = [loss if math.isfinite(loss) else None for loss in self.probe]
+        return vars(self) | {"arms": arms, "judging": asdict(self.judging), "probe": probe}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Design":
@@ -217,9 +218,6 @@ class Design:
             stopped = {Candidate(*each) for each in arm.get("stopped", ())}
             return ArmDesign(**{**arm, "settings": settings, "tried": tried, "stopped": stopped})
 
-        parts = {
-            "arms": {name: entry(arm) for name, arm in data["arms"].items()},
-            "judging": Judging(**data["judging"]),
-            "probe": [math.nan if loss is None else loss for loss in data["probe"]],
-        }
-        return cls(**{**data, **parts})
+        arms = {name: entry(arm) for name, arm in data["arms"].items()}
+        probe = [math.nan if loss is None else loss for loss in data["probe"]]
+        return cls(**{**data, "arms": arms, "judging": Judging(**data["judging"]), "probe": probe})

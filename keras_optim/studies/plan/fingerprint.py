@@ -1,6 +1,7 @@
 """A hash of all that decides a study's results, so that changed work never reuses old ones.
 
-Keras' configs won't do: they hold names that are numbered per process, and leave out code.
+Keras' configs won't do: they hold names that are numbered per process, and leave out code. The
+user's own code is hashed by its bytecode, and a library's by its name and version.
 """
 
 import contextlib
@@ -12,7 +13,6 @@ import json
 import logging
 import os
 import re
-import stat
 import sys
 import sysconfig
 import threading
@@ -26,7 +26,7 @@ import pandas as pd
 
 import keras_optim
 from keras_optim.interop import keras_internals
-from keras_optim.studies.plan import data, sources
+from keras_optim.studies.plan import sources
 from keras_optim.studies.plan.problem import Problem
 
 _LIBRARIES = (sysconfig.get_paths()["stdlib"], os.path.dirname(keras_optim.__file__) + os.sep)
@@ -36,34 +36,168 @@ _BOOKKEEPING = re.compile("seed|graph|variant|_function$|iterator|metadata|_self
 
 
 def of(*parts: Any, reads_files: bool = False) -> str:
-    hasher = hashlib.sha256()
-    for described in _Describer(reads_files).describe_all(parts):
-        hasher.update(json.dumps(described).encode())
+    """`reads_files` also hashes the size and the date of each file that a string names."""
+    # The objects met so far are kept alive, so that no `id` is used twice.
+    objects, numbers = list[Any](), dict[int, int]()
+
+    def plain(value: Any) -> Any:
+        """The value as JSON. An object becomes its number, so cycles and long chains are safe."""
+        match value:
+            case str() | bytes() | os.PathLike() if reads_files:
+                return [repr(value), _file_version(value)]
+            case None | int() | float() | str() | bytes() | np.generic():
+                return repr(value)
+            case list() | tuple() | dict():
+                return list(map(plain, value.items() if isinstance(value, dict) else value))
+            case set() | frozenset():
+                return sorted(map(of, value))
+        if numbers.setdefault(id(value), len(objects)) == len(objects):
+            objects.append(value)
+        return numbers[id(value)]
+
+    hasher = hashlib.sha256(json.dumps(plain(parts)).encode())
+    for each in objects:  # The list grows as objects lead to others.
+        hasher.update(json.dumps(plain(_parts_of(each))).encode())
     return hasher.hexdigest()[:12]
 
 
 def of_problem(problem: Problem) -> str:
     """A hash of the problem without its model, which only the training process builds."""
-    given = [
-        (each.given, each.is_function and each.open(0), each.steps, each.batch_size)
-        for each in problem.sources.values()
-    ]
-    fit = (problem.name, problem.class_weight, problem.new_callbacks())
-    return of(of(given, reads_files=True), fit)
+    data = problem.sources.values()
+    given = [(x.given, x.is_function and x.open(0), x.steps, x.batch_size) for x in data]
+    return of(
+        of(given, reads_files=True), problem.name, problem.class_weight, problem.new_callbacks()
+    )
 
 
 def of_model(model: keras.Model, compile_arguments: dict[str, Any]) -> str:
-    return of(
-        [data.digest(variable.numpy()) for variable in model.variables],
-        [(bool(w.trainable), w.constraint, w.regularizer) for w in model.weights],
-        (model, compile_arguments, model.jit_compile, keras.config.backend(), keras.__version__),
-    )
+    values = [of(variable.numpy()) for variable in model.variables]
+    weights = [(bool(each.trainable), each.constraint, each.regularizer) for each in model.weights]
+    versions = keras.config.backend(), keras.__version__
+    return of(values, weights, model, compile_arguments, model.jit_compile, versions)
 
 
 def of_first_batches(source: sources.Source) -> str | None:
     """A hash of the first batches, or None if they differ each time the source is read."""
     first, again = (of(source.sample(2)) for _ in range(2))
     return first if first == again else None
+
+
+def _parts_of(value: Any) -> Any:
+    """What tells an object apart from others, in the same way in every process."""
+    match value:
+        case keras.Variable():
+            return list(value.shape), value.dtype
+        case np.memmap() if value.filename:
+            return value.shape, value.offset, _file_version(value.filename), np.array(value[:1])
+        case np.ndarray() if value.dtype == object:
+            return value.tolist()
+        case np.ndarray():
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            return value.dtype.name, value.shape, hashlib.sha256(content).hexdigest()
+        case pd.DataFrame() | pd.Series() | pd.Index():
+            return pd.util.hash_pandas_object(value).to_numpy(), list(getattr(value, "columns", ()))
+        case type():
+            return list(map(_parts_of_class, value.__mro__))
+        case types.ModuleType():
+            return value.__name__
+        case types.CodeType():
+            return value.co_code, value.co_names, value.co_consts
+        case types.MethodType():
+            return value.__func__, value.__self__
+        case types.FunctionType():
+            return _parts_of_function(value)
+        case property():
+            return value.fget
+        case keras.Operation():
+            return _parts_of_layer(value)
+        case object(row_splits=splits, values=values):  # A ragged tensor.
+            return splits, values
+        case object(__array__=_, dtype=dtype):
+            with contextlib.suppress(Exception):  # A symbolic tensor or a handle has no value.
+                convert = keras.ops.convert_to_numpy if keras.ops.is_tensor(value) else np.asarray
+                return _parts_of(np.asarray(convert(value)))
+            return str(dtype)
+        case object(__wrapped__=wrapped):
+            return wrapped
+    return type(value), getattr(value, "__name__", None), _state_of(value)
+
+
+def _parts_of_class(cls: type) -> Any:
+    if _is_installed(cls):
+        package = sys.modules.get(cls.__module__.partition(".")[0])
+        return cls.__qualname__, str(getattr(package, "__version__", ""))
+    members = vars(cls).items()
+    return {k: v for k, v in members if type(v) is types.FunctionType or not re.match("__|_abc", k)}
+
+
+def _parts_of_function(function: types.FunctionType) -> Any:
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    if _is_library_file(function.__code__.co_filename):
+        return getattr(function, "__wrapped__", (function.__module__, function.__qualname__, cells))
+    names, pending = list[str](), [function.__code__]
+    while pending:
+        names += (code := pending.pop()).co_names
+        pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    used = [function.__globals__[name] for name in names if name in function.__globals__]
+    # `helpers.SCALE` shows up as two names.
+    own = [each for each in used if isinstance(each, types.ModuleType) and not _is_installed(each)]
+    used += [vars(module)[name] for module in own for name in names if name in vars(module)]
+    return function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
+
+
+def _parts_of_layer(layer: keras.Operation) -> Any:
+    own = {k: v for k, v in vars(layer).items() if k not in keras_internals.bookkeeping()}
+    parts: list[Any] = [type(layer), _settings(own) if _is_installed(type(layer)) else own]
+    parts += [getattr(getattr(layer, "dtype_policy", None), "name", None)]
+    if isinstance(layer, keras.Sequential):
+        return parts, layer.layers
+    return parts, isinstance(layer, keras.Function) and keras_internals.wiring(layer)
+
+
+def _state_of(value: Any) -> Any:
+    state = getattr(value, "__dict__", {})
+    if isinstance(
+        value, keras.random.SeedGenerator | logging.Logger | io.IOBase | threading.Thread
+    ):
+        return None  # A generator's state is among the model's variables. The others don't matter.
+    if isinstance(value, keras.Metric | keras.Loss):
+        return {k: v for k, v in state.items() if k not in ("name", "_tracker")}
+    if type(value).__module__.startswith(_PIPELINES):
+        return {k: v for k, v in state.items() if not _BOOKKEEPING.search(k)}
+    if isinstance(value, Iterator):
+        return None
+    if state:
+        return _settings(state) if _is_installed(type(value)) else object.__getstate__(value)
+    with contextlib.suppress(Exception):  # A path, a date or a `partial` shows only to `pickle`.
+        return [list(x) if isinstance(x, Iterator) else x for x in value.__reduce_ex__(2)[1:]]
+    return None
+
+
+def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A library's attributes without its caches, which are private and hold its own objects."""
+
+    def is_setting(item: Any) -> bool:
+        return isinstance(item, int | float | keras.Layer | keras.Regularizer) or not _is_installed(
+            item
+        )
+
+    def items(value: Any) -> list[Any]:
+        return keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
+
+    return {k: v for k, v in attributes.items() if k[:1] != "_" or all(map(is_setting, items(v)))}
+
+
+def _file_version(path: Any) -> tuple[float, ...] | None:
+    return (os.path.getsize(path), os.path.getmtime(path)) if os.path.isfile(path) else None
+
+
+def _is_installed(value: Any) -> bool:
+    """Whether a module, or the module that an object comes from, is a library."""
+    is_module = isinstance(value, types.ModuleType)
+    name = value.__name__ if is_module else getattr(value, "__module__", type(value).__module__)
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name in sys.builtin_module_names or _is_library_file(path)
 
 
 def _is_library_file(path: str) -> bool:
@@ -74,201 +208,6 @@ def _is_library_file(path: str) -> bool:
 @functools.cache
 def _installed_in(folder: str) -> set[str]:
     """The files that `pip install --target` put in this folder. The user's own may be there too."""
-    is_usual = folder.endswith(("site-packages", "dist-packages"))
-    found = [] if is_usual else importlib.metadata.distributions(path=[folder])
+    found = [] if folder.endswith("-packages") else importlib.metadata.distributions(path=[folder])
     recorded = (each.files or () for each in found if each.read_text("RECORD"))
     return {os.path.abspath(file.locate()) for files in recorded for file in files}
-
-
-def _is_installed(module_name: str | None) -> bool:
-    """Whether this is a library. Its code is identified by name and version, and not hashed."""
-    path = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
-    return module_name in sys.builtin_module_names or _is_library_file(path)
-
-
-@functools.cache
-def _keras_attributes() -> frozenset[str]:
-    """Keras' bookkeeping on any layer or model, such as names, caches and compile state."""
-    model = keras.Model(inputs := keras.Input((1,)), keras.layers.Identity()(inputs))
-    model.compile(None, "mse", metrics=["mse"])
-    sequential = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
-    return frozenset({*vars(model), *vars(sequential)} - {"activity_regularizer"})
-
-
-class _Describer:
-    def __init__(self, reads_files: bool) -> None:
-        self._reads_files = reads_files
-        #: The objects met so far. They are kept alive, so that no `id` is used twice.
-        self._objects: list[Any] = []
-        self._numbers: dict[int, int] = {}
-
-    def describe_all(self, value: Any) -> Iterator[Any]:
-        """The value, and then each object that it leads to, however long the chain."""
-        yield self.describe(value)
-        yield from map(self._describe_object, self._objects)
-
-    def describe(self, value: Any) -> Any:
-        if self._reads_files and isinstance(value, str | bytes | os.PathLike):
-            return [repr(value), _file_version(value)]
-        if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
-            return repr(value)
-        if isinstance(value, list | tuple):
-            return [self.describe(item) for item in value]
-        if isinstance(value, dict):
-            return [[self.describe(key), self.describe(item)] for key, item in value.items()]
-        if isinstance(value, set | frozenset):
-            return sorted(map(of, value))
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self._objects)
-            self._objects.append(value)
-        return self._numbers[id(value)]
-
-    def _describe_object(self, value: Any) -> Any:
-        if isinstance(value, keras.Variable):
-            return [list(value.shape), value.dtype]
-        if isinstance(value, np.memmap) and value.filename:
-            return [
-                str(value.shape),
-                value.offset,
-                _file_version(value.filename),
-                data.digest(value[:1]),
-            ]
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            return data.digest(value)
-        if isinstance(value, np.ndarray):
-            return of(value.tolist(), reads_files=self._reads_files)
-        if isinstance(value, pd.DataFrame | pd.Series | pd.Index):
-            hashes = pd.util.hash_pandas_object(value).to_numpy()
-            return [data.digest(hashes), list(map(str, getattr(value, "columns", ())))]
-        if hasattr(value, "to_list") and hasattr(value, "row_splits"):
-            return self.describe([value.values, value.row_splits])
-        if hasattr(value, "__array__") and hasattr(value, "dtype") and not isinstance(value, type):
-            return self._describe_tensor(value)
-        if isinstance(value, types.ModuleType):
-            return value.__name__
-        if isinstance(value, types.CodeType):
-            return self.describe([value.co_code, value.co_names, value.co_consts])
-        if isinstance(value, types.MethodType):
-            return self.describe([value.__func__, value.__self__])
-        if isinstance(value, functools.partial):
-            return self.describe([value.func, value.args, value.keywords])
-        if isinstance(value, property):
-            return self.describe(value.fget)
-        if isinstance(value, type):
-            return [self._describe_class(base) for base in value.__mro__]
-        if isinstance(value, types.FunctionType):
-            return self._describe_function(value)
-        if isinstance(value, keras.Operation):
-            return self._describe_operation(value)
-        if hasattr(value, "__wrapped__"):
-            return self.describe(value.__wrapped__)
-        return self._describe_instance(value)
-
-    def _describe_tensor(self, tensor: Any) -> Any:
-        """Describe a tensor by its values, whichever framework it comes from."""
-        with contextlib.suppress(Exception):  # A symbolic tensor or a handle has no value.
-            convert = keras.ops.convert_to_numpy if keras.ops.is_tensor(tensor) else np.asarray
-            return self._describe_object(np.asarray(convert(tensor)))
-        return str(tensor.dtype)
-
-    def _describe_class(self, cls: type) -> Any:
-        if _is_installed(cls.__module__):
-            package = sys.modules.get(cls.__module__.partition(".")[0])
-            return [cls.__qualname__, str(getattr(package, "__version__", ""))]
-        members = {
-            name: member
-            for name, member in vars(cls).items()
-            if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc"))
-        }
-        return self.describe(members)
-
-    def _describe_function(self, function: types.FunctionType) -> Any:
-        is_library_code = _is_library_file(function.__code__.co_filename)
-        if is_library_code and hasattr(function, "__wrapped__"):
-            return self.describe(function.__wrapped__)
-        cells = [
-            cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
-        ]
-        if is_library_code:
-            return self.describe([function.__module__, function.__qualname__, cells])
-        names, pending = list[str](), [function.__code__]
-        while pending:
-            names += (code := pending.pop()).co_names
-            pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-        used = [function.__globals__[name] for name in names if name in function.__globals__]
-        # `helpers.SCALE` shows up as two names.
-        own = [m for m in used if isinstance(m, types.ModuleType) and not _is_installed(m.__name__)]
-        used += [vars(module)[name] for module in own for name in names if name in vars(module)]
-        defaults = [function.__defaults__, function.__kwdefaults__]
-        return self.describe([function.__code__, defaults, cells, used])
-
-    def _describe_operation(self, operation: keras.Operation) -> Any:
-        is_own = not _is_installed(type(operation).__module__)
-        own = {
-            name: value
-            for name, value in vars(operation).items()
-            if name not in _keras_attributes() | {"_auto_config"}
-            and (is_own or not name.startswith("_") or _is_setting(value))
-        }
-        parts = [
-            type(operation),
-            own,
-            getattr(getattr(operation, "dtype_policy", None), "name", None),
-        ]
-        if isinstance(operation, keras.Sequential):
-            parts.append(operation.layers)
-        elif isinstance(operation, keras.Function):
-            parts.append(keras_internals.wiring(operation))
-        return self.describe(parts)
-
-    def _describe_instance(self, value: Any) -> Any:
-        if isinstance(value, keras.random.SeedGenerator):
-            return None  # Its state is among the model's variables.
-        state = _attributes(value)
-        if isinstance(value, keras.Metric | keras.Loss):
-            state = {k: v for k, v in state.items() if k not in ("name", "_tracker")}
-        elif type(value).__module__.startswith(_PIPELINES):
-            state = {k: v for k, v in state.items() if not _BOOKKEEPING.search(k)}
-        elif isinstance(value, Iterator):
-            state = {}
-        elif not state:
-            # A path, a date, a range or a pattern shows its content only to `pickle`.
-            with contextlib.suppress(Exception):
-                _, arguments, *rest = value.__reduce_ex__(2)
-                state = {"arguments": arguments, "items": [list(each or ()) for each in rest[1:]]}
-        elif _is_installed(type(value).__module__):
-            state = {k: v for k, v in state.items() if not k.startswith("_") or _is_setting(v)}
-        return self.describe([type(value), getattr(value, "__name__", None), state])
-
-
-def _file_version(path: Any) -> list[int] | None:
-    """Data that a pipeline reads from a file changes with the file."""
-    with contextlib.suppress(OSError, ValueError):
-        if stat.S_ISREG((status := os.stat(path)).st_mode):
-            return [status.st_size, status.st_mtime_ns]
-    return None
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    if isinstance(value, logging.Logger | io.IOBase | threading.Thread):
-        return {"plumbing": True}
-    slots = [
-        name
-        for base in type(value).__mro__
-        if not _is_installed(base.__module__)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-    return {name: getattr(value, name, None) for name in slots} | dict(
-        getattr(value, "__dict__", {})
-    )
-
-
-def _is_setting(value: Any) -> bool:
-    """Whether a library's private attribute is a setting, rather than a cache."""
-    items = keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
-    return all(
-        isinstance(item, int | float | keras.Layer | keras.Regularizer)
-        or not _is_installed(getattr(item, "__module__", type(item).__module__))
-        for item in items
-    )

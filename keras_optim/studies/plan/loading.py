@@ -49,9 +49,8 @@ def problem_from(source: Problem | str) -> Problem:
 def absolute(source: str) -> str:
     """The same problem, named so that it is found from any folder."""
     place, _, name = source.strip().rpartition(":")
-    return (
-        f"{Path(place).expanduser().resolve()}:{name}" if place.lower().endswith(".py") else source
-    )
+    is_file = place.lower().endswith(".py")
+    return f"{Path(place).expanduser().resolve()}:{name}" if is_file else source
 
 
 def _namespace(place: str) -> dict[str, Any]:
@@ -80,7 +79,6 @@ def _importing_from(folder: Path) -> Iterator[None]:
     for name in set(sys.modules) - before:
         origin = Path(getattr(sys.modules[name], "__file__", None) or "/")
         top = name.partition(".")[0]
-        if top != "keras_optim" and (
-            origin == folder / f"{top}.py" or origin.is_relative_to(folder / top)
-        ):
+        is_beside = origin == folder / f"{top}.py" or origin.is_relative_to(folder / top)
+        if is_beside and top != "keras_optim":
             cloudpickle.register_pickle_by_value(sys.modules[name])

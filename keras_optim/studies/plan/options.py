@@ -11,7 +11,7 @@ import keras
 
 from keras_optim import checks
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan import arms, recipes, settings
+from keras_optim.studies.plan import contenders, recipes, settings
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import DEFAULTS, LOOKS, MEANINGS, ArmDesign, Design, Judging
 from keras_optim.studies.plan.plan import MOST_RUNS, Plan, check_run
@@ -19,6 +19,7 @@ from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.plan.settings import as_list
 
 MOST_SETTINGS = 1000
+RANGE_BUDGET = 30
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -82,32 +83,46 @@ class Options:
     dry_run: bool = False
     command: str | None = None
 
+    def __post_init__(self) -> None:
+        if checks.integer("workers", self.workers) > 256:
+            raise StudyError(f"{self.workers} workers are more than the limit of 256.")
+        if self.ray is not None and self.workers > 1:
+            raise StudyError("Give `workers` or `ray`, not both.")
+        if self.gpus_per_run is not None and self.ray is None:
+            raise StudyError("`gpus_per_run` needs `ray`.")
+        checks.real("gpus_per_run", self.gpus_per_run or 0)
+        checks.real("minutes", 1 if self.minutes is None else self.minutes, above=0.0)
 
-def planned(
-    kind: str, problem: Problem, make_arms: Callable[[int], list[Arm]], options: Options
-) -> Plan:
+    @property
+    def is_parallel(self) -> bool:
+        return self.workers > 1 or self.ray is not None
+
+
+def planned(kind: str, problem: Problem, make_arms: Callable, options: Options) -> Plan:
     rates = _rates(options.learning_rates)
     extend = checks.integer("extend", options.extend, at_least=0) if len(rates) > 1 else 0
     epochs = problem.epochs if options.epochs is None else checks.integer("epochs", options.epochs)
     steps = epochs * problem.steps_per_epoch
     check_run(len(rates) + 2 * extend, steps)
-    contenders, spaces = _contenders(kind, make_arms(steps), problem, options)
+    arms, spaces = _arms(kind, make_arms(steps), problem, options)
     has_range = any(math.isinf(settings.size(space)) for space in spaces.values())
-    budget = (30 if has_range else 12) if options.budget is None else options.budget
+    budget = (RANGE_BUDGET if has_range else 12) if options.budget is None else options.budget
     if checks.integer("budget", budget) > MOST_SETTINGS:
         raise StudyError(f"A budget of {budget:,} is more than the limit of {MOST_SETTINGS:,}.")
-    if has_one_arm := len(contenders) == 1:
-        [arm] = contenders
-        given = dataclasses.replace(arm, name=DEFAULTS, meaning=MEANINGS[DEFAULTS])
-        contenders, spaces = [given, arm], {DEFAULTS: {"learning_rate": arm.given_rate}, **spaces}
+    first, *others = arms.values()
+    if not others:
+        arms = {
+            DEFAULTS: dataclasses.replace(first, name=DEFAULTS, meaning=MEANINGS[DEFAULTS])
+        } | arms
+        spaces = {DEFAULTS: {"learning_rate": first.given_rate}} | spaces
     entries = {}
-    for arm in contenders:
-        own_rates = _rates(spaces[arm.name].pop("learning_rate", None))
-        check_run(len(own_rates), steps)
-        entries[arm.name] = ArmDesign([], arm.group, arm.meaning, recipes.stored(arm), own_rates)
+    for name, arm in arms.items():
+        check_run(len(own_rates := _rates(spaces[name].pop("learning_rate", None))), steps)
+        entries[name] = ArmDesign([], arm.group, arm.meaning, recipes.stored(arm), own_rates)
 
-    subject = contenders[0].algorithm if has_one_arm else "Optimizers"
-    subject = f"Bias correction in {contenders[0].algorithm}" if kind == "ablate" else subject
+    algorithm = first.parameters["optimizer"]
+    subject = "Optimizers" if others else algorithm
+    subject = f"Bias correction in {algorithm}" if kind == "ablate" else subject
     design = Design(
         kind=kind,
         title=f"{subject} on {problem.name}",
@@ -122,18 +137,19 @@ def planned(
         command=options.command or "",
         judging=_judging(options, problem, list(entries)),
         adds_seeds=options.seeds is None,
-        has_one_arm=has_one_arm,
+        has_one_arm=not others,
     )
-    defaults, given_values = problem.keywords, settings.first(spaces[contenders[-1].name], 0, {})[0]
-    required = [name for name in given_values if defaults.get(name) is inspect.Parameter.empty]
-    problem = problem.changed({name: given_values[name] for name in required})
-    by_name = {arm.name: arm for arm in contenders}
-    plan = Plan(design, problem, by_name, spaces, budget, options.prune, {n: [] for n in by_name})
+    # A keyword of `build_model` without a default takes the first value that is tried.
+    [tuned] = settings.first(spaces[list(arms)[-1]], 0, {})
+    required = {
+        k: v for k, v in tuned.items() if problem.keywords.get(k) is inspect.Parameter.empty
+    }
+    plan = Plan(design, problem.changed(required), arms, spaces, budget)
     if plan.runs > MOST_RUNS:
         raise StudyError(f"{plan.runs:,} runs are more than the limit of {MOST_RUNS:,} runs.")
-    for name, arm in by_name.items():
-        defaults = problem.keywords | arm.config | {"schedule": arm.schedule, "warmup": arm.warmup}
-        for values in settings.first(spaces[name], budget, defaults):
+    for name, arm in arms.items():
+        own = arm.config | {"schedule": arm.schedule, "warmup": arm.warmup}
+        for values in settings.first(spaces[name], budget, plan.problem.keywords | own):
             plan.add_setting(name, values)
         for values in plan.extremes(name):
             plan.arm_with(name, values)
@@ -145,27 +161,22 @@ def _rates(given: Any) -> list[float]:
     return sorted({float(f"{checks.real('learning_rates', r, above=0.0):.6g}") for r in listed})
 
 
-def _contenders(
+def _arms(
     kind: str, given: list[Arm], problem: Problem, options: Options
-) -> tuple[list[Arm], dict[str, settings.Space]]:
-    swept = {
-        "beta_1": options.beta_1,
-        "beta_2": options.beta_2,
-        "schedule": options.schedules,
-        "warmup": options.warmup,
-    }
+) -> tuple[dict[str, Arm], dict[str, settings.Space]]:
+    swept: dict[str, Any] = {"beta_1": options.beta_1, "beta_2": options.beta_2}
+    swept |= {"schedule": options.schedules, "warmup": options.warmup}
     values = {name: as_list(name, value) for name, value in swept.items() if value is not None}
-    contenders = arms.sweep(given, values, grouped=kind == "ablate")
-    if not contenders or (kind == "ablate" and len(given) < 2):
+    arms = contenders.sweep(given, values, grouped=kind == "ablate")
+    if not arms or (kind == "ablate" and len(given) < 2):
         raise StudyError("A study needs an optimizer, and an ablation at least two modes.")
-    if [arm.name for arm in contenders] == [DEFAULTS]:
+    if [arm.name for arm in arms] == [DEFAULTS]:
         raise StudyError(f"'{DEFAULTS}' names what a single arm is compared with. Rename yours.")
-    spaces = settings.spaces(contenders, problem.keywords, options.tune)
+    spaces = settings.spaces(arms, problem.keywords, options.tune)
     for arm, space in spaces.items():
-        fixed = {*values, *(["bias_correction"] if kind == "ablate" else [])}
-        if clash := fixed & space.keys():
+        if clash := {*values, *["bias_correction"] * (kind == "ablate")} & space.keys():
             raise StudyError(f"`{clash.pop()}` is set for '{arm}', and so can't be tuned as well.")
-    return contenders, spaces
+    return {arm.name: arm for arm in arms}, spaces
 
 
 def _judging(options: Options, problem: Problem, names: list[str]) -> Judging:

@@ -12,9 +12,8 @@ from keras_optim.studies.plan.design import Design, Setting
 from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.plan.ranges import Range
 
-MOST_RUNS = 50_000
-MOST_RATES = 100
-MOST_STEPS = 5_000_000
+MOST_RUNS, MOST_RATES, MOST_STEPS = 50_000, 100, 5_000_000
+_PLAIN = str | int | float | None
 
 
 def check_run(rates: int, steps: int) -> None:
@@ -31,8 +30,6 @@ class Plan:
     Attributes:
         arms: Each arm as it was given.
         spaces: What is tuned within each arm, in at most `budget` settings.
-        prunes: Whether hopeless runs are stopped.
-        values: Those of each arm's settings so far.
     """
 
     design: Design
@@ -40,11 +37,9 @@ class Plan:
     arms: dict[str, Arm]
     spaces: dict[str, settings.Space]
     budget: int
-    prunes: bool
-    values: dict[str, list[dict[str, Any]]]
 
     def problem_values(self, arm: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of a setting's values that change the problem, not the optimizer."""
+        """The values of a setting that change the problem, not the optimizer."""
         return {name: value for name, value in values.items() if not self.arms[arm].has(name)}
 
     def arm_with(self, name: str, values: Mapping[str, Any]) -> Arm:
@@ -64,22 +59,19 @@ class Plan:
         parts = [getattr(arm, f.name) for f in dataclasses.fields(arm) if f.name not in ignored]
         # An edit to `build_model` may show only in the model that other keywords give.
         builder = self.problem.build_model if changes.keys() - {"batch_size"} else None
-        key = fingerprint.of(
-            parts, arm.own_rates, retuning.rule_keys(arm.inner()), changes, builder
-        )
+        rule = retuning.rule_keys(arm.inner())
+        key = fingerprint.of(parts, arm.own_rates, rule, changes, builder)
         if key not in [each.key for each in known]:
             places = dict.fromkeys(changes, "build_model") | {"batch_size": "fit"}
             note = "".join(f"\n# Pass {k}={v!r} to `{places[k]}`." for k, v in changes.items())
-            # The store holds JSON, and a keyword of `build_model` may be any object.
-            plain = {k: v if _is_plain(v) else recipes.text(v) for k, v in values.items()}
-            known.append(Setting(key, plain, recipes.code(arm) + note, arm.steps))
-            self.values[name].append(values)
+            plain = {k: v if isinstance(v, _PLAIN) else recipes.text(v) for k, v in values.items()}
+            known.append(Setting(key, plain, recipes.code(arm) + note, arm.steps, values))
         return [each.key for each in known].index(key)
 
     def extremes(self, arm: str) -> list[dict[str, Any]]:
         """The first setting with each listed value in turn, and with each end of each range."""
         return [
-            self.values[arm][0] | {option: value}
+            self.design.arms[arm].settings[0].given | {option: value}
             for option, values in self.spaces[arm].items()
             for value in ([values.low, values.high] if isinstance(values, Range) else values)
         ]
@@ -114,7 +106,3 @@ class Plan:
             text = f"{arms} with {seeds} seeds and a search for the rate: about {runs}"
         added = (design.seeds - seeds) * len(self.arms)
         return f"{text}." + f" Open comparisons get up to {added:,} more runs." * bool(added)
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, str | int | float | None)

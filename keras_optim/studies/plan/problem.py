@@ -66,10 +66,8 @@ class Problem:
                 "Each run needs callbacks of its own, so `callbacks` must be a function, such as "
                 "lambda: [keras.callbacks.EarlyStopping()]."
             )
-        self.name = name.strip()
-        self.build_model = build_model
-        self.loss = loss
-        self.loss_weights = loss_weights
+        self.name, self.build_model, self.callbacks = name.strip(), build_model, callbacks
+        self.loss, self.loss_weights = loss, loss_weights
         self.metrics, self.weighted_metrics = (
             [each] if isinstance(each, str | keras.Metric) else each
             for each in (metrics, weighted_metrics)
@@ -77,18 +75,8 @@ class Problem:
         self.epochs = checks.integer("epochs", epochs)
         self.jit_compile = checks.one_of("jit_compile", jit_compile, ("auto", True, False))
         self.class_weight = _checked_class_weight(class_weight)
-        self.callbacks = callbacks
-
-        for option, steps in (
-            ("steps_per_epoch", steps_per_epoch),
-            ("validation_steps", validation_steps),
-        ):
-            if steps is not None:
-                checks.integer(option, steps)
-        self.sources = {
-            "train": sources.Source(train, "train", steps_per_epoch),
-            "validation": sources.Source(validation, "validation", validation_steps),
-        }
+        self.sources = {"train": sources.Source(train, "train", steps_per_epoch)}
+        self.sources["validation"] = sources.Source(validation, "validation", validation_steps)
         if test is not None:
             self.sources["test"] = sources.Source(test, "test", validation_steps)
         self.batch_size = self._settle_batch_size(batch_size, list(self.sources.values()))
@@ -154,9 +142,7 @@ class Problem:
         with blaming(f"`build_model` of '{self.name}'"):
             model = self.build_model()
         if not isinstance(model, keras.Model):
-            raise StudyError(
-                f"`build_model` must return a Keras model, not {type(model).__name__}."
-            )
+            raise StudyError(f"`build_model` must return a model, not {type(model).__name__}.")
         return model
 
     def compile_arguments(self, model: keras.Model) -> dict[str, Any]:
@@ -173,7 +159,7 @@ class Problem:
         return callbacks
 
 
-def preprocess_of(model: keras.Model) -> sources.Preprocess | None:
+def preprocess_of(model: keras.Model) -> sources.Preprocess:
     """What a keras-hub task's own `fit` applies to each batch."""
     is_unused = getattr(model, "preprocessor", True) is None
     return None if is_unused else getattr(model, "preprocess_samples", None)

@@ -8,7 +8,7 @@ import numpy as np
 LAG = 4
 
 
-def thresholds(best_run: np.ndarray, has_constant_rate: bool) -> list[float]:
+def limits(best_run: np.ndarray, has_constant_rate: bool) -> list[float]:
     """For each epoch, the score that a run must have beaten by then. Lower is better.
 
     `best_run` holds the best run's score after each of its epochs.
@@ -25,6 +25,6 @@ def thresholds(best_run: np.ndarray, has_constant_rate: bool) -> list[float]:
     ]
 
 
-def is_hopeless(scores: list[float], thresholds: list[float]) -> bool:
+def is_hopeless(scores: list[float], limits: list[float]) -> bool:
     """`scores` are a run's after each of its epochs so far."""
-    return 0 < len(scores) <= len(thresholds) and min(scores) > thresholds[len(scores) - 1]
+    return 0 < len(scores) <= len(limits) and min(scores) > limits[len(scores) - 1]

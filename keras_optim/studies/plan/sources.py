@@ -10,12 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_optim import checks
 from keras_optim.interop import keras_internals
 from keras_optim.studies.errors import StudyError, blaming
 from keras_optim.studies.plan import data
 
 #: Turns the `x`, `y` and `sample_weight` of a raw batch into a batch for the model.
-Preprocess = Callable[..., Any]
+Preprocess = Callable[..., Any] | None
 Batches = Generator[Any, None, None]
 
 #: How far a stream of unknown length is read to find its end.
@@ -24,10 +25,15 @@ _TF_ENDLESS = -1
 _SEEDS_APART = 100_003
 
 
+def seed_torch(seed: int) -> None:
+    """Keras' dropout on PyTorch draws from this generator, and so does a `DataLoader` anywhere."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
 def seed_everything(seed: int) -> None:
     keras.utils.set_random_seed(seed)
-    if torch := sys.modules.get("torch"):  # A `DataLoader` draws from it on any backend.
-        torch.manual_seed(seed)
+    seed_torch(seed)
 
 
 def is_tf_data(source: Any) -> bool:
@@ -47,11 +53,11 @@ class Source:
     def __init__(self, given: Any, what: str, steps: int | None) -> None:
         if isinstance(given, Iterator):
             raise StudyError(f"`{what}` can be read only once. Give a function that returns it.")
-        self.what = what
-        self.steps = steps
+        self.what, self._option = what, "steps_per_epoch" if what == "train" else "validation_steps"
+        self.steps = None if steps is None else checks.integer(self._option, steps)
         self.is_function = callable(given) and not is_stream(given)
         self.given = given if self.is_function or is_stream(given) else data.as_arrays(given, what)
-        #: What arrays are cut into, and `tf.data` is cut into again. None for a stream's own.
+        #: The batch size for arrays, or a new one for `tf.data`. None keeps a stream's own.
         self.batch_size: int | None = None
 
     def open(self, seed: int) -> Any:
@@ -76,8 +82,7 @@ class Source:
                 count = sum(1 for _ in itertools.islice(source, MOST_COUNTED + 1))
             count = _TF_ENDLESS if count > MOST_COUNTED else count
         if count == _TF_ENDLESS:
-            option = "steps_per_epoch" if self.what == "train" else "validation_steps"
-            raise StudyError(f"`{self.what}` never ends. Say how much to read, with `{option}`.")
+            raise StudyError(f"`{self.what}` never ends. Limit it with `{self._option}`.")
         return count
 
     @staticmethod
@@ -90,7 +95,7 @@ class Source:
             return len(source)
         return None
 
-    def sample(self, count: int, preprocess: Preprocess | None = None) -> list[Any]:
+    def sample(self, count: int, preprocess: Preprocess = None) -> list[Any]:
         """The first batches under seed 0."""
         seed_everything(0)
         source = self.open(0)
@@ -105,7 +110,7 @@ class Source:
                 raise StudyError(f"`{self.what}` must give batches of arrays. Is it batched?")
         return sample
 
-    def passes(self, seed: int, preprocess: Preprocess | None) -> Iterator[Batches]:
+    def passes(self, seed: int, preprocess: Preprocess) -> Iterator[Batches]:
         """One pass over the data after another."""
         source = self.open(seed)
         if is_tf_data(source) and self.what == "train":
@@ -116,7 +121,7 @@ class Source:
                 source = self.open((seed + turn * _SEEDS_APART) % 2**31)
             yield self._read(source, seed, turn, preprocess)
 
-    def _read(self, source: Any, seed: int, turn: int, preprocess: Preprocess | None) -> Batches:
+    def _read(self, source: Any, seed: int, turn: int, preprocess: Preprocess) -> Batches:
         if is_tf_data(source):
             return _packed(_mapped(source, preprocess))
         return _packed(self._raw(source, seed, turn), preprocess)
@@ -124,9 +129,8 @@ class Source:
     def _raw(self, source: Any, seed: int, turn: int) -> Batches:
         is_training = self.what == "train"
         if isinstance(source, keras.utils.PyDataset):
-            reader = keras_internals.reader_of(
-                source, is_training and source.num_batches is not None
-            )
+            is_shuffled = is_training and source.num_batches is not None
+            reader = keras_internals.reader_of(source, is_shuffled)
             reader.on_epoch_begin()
             try:
                 yield from reader.get_numpy_iterator()
@@ -141,16 +145,14 @@ class Source:
                 yield data.map_arrays(lambda array, rows=rows: array[rows], source)
 
 
-def _packed(batches: Iterable[Any], preprocess: Preprocess | None = None) -> Batches:
+def _packed(batches: Iterable[Any], preprocess: Preprocess = None) -> Batches:
     for batch in batches:
         parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        if preprocess:
-            yield preprocess(*data.map_arrays(_text_as_list, parts))
-        else:
-            yield keras.utils.pack_x_y_sample_weight(*parts)
+        parts = data.map_arrays(_text_as_list, parts) if preprocess else parts
+        yield (preprocess or keras.utils.pack_x_y_sample_weight)(*parts)
 
 
-def _mapped(dataset: Any, preprocess: Preprocess | None) -> Any:
+def _mapped(dataset: Any, preprocess: Preprocess) -> Any:
     parallel = sys.modules["tensorflow"].data.AUTOTUNE
     return dataset.map(preprocess, parallel).prefetch(parallel) if preprocess else dataset
 

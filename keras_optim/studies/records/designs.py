@@ -4,26 +4,16 @@ import base64
 import json
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from keras_optim.studies.errors import StudyError
-from keras_optim.studies.plan.design import MEANINGS, ArmDesign, Design, Setting
+from keras_optim.studies.plan.design import MEANINGS, ArmDesign, Candidate, Design, Setting
 from keras_optim.tracking.store.client import Store
 
 FORMAT_VERSION = 3
-PAGE = 1000
 _HEAD_TAG = "keras_optim.study."
 _PART_TAG = "keras_optim.part."
-
-
-def pages(search: Any, *arguments: Any) -> Iterator[Any]:
-    token = None
-    while True:
-        page = search(*arguments, max_results=PAGE, page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
 
 
 def _heads(tags: Mapping[str, str], prefix: str = "") -> list[dict[str, Any]]:
@@ -49,13 +39,19 @@ def _from_format_1(stored: dict[str, Any]) -> Design:
     return Design(**{**stored, "arms": arms, "is_complete": True})
 
 
+def list_format_1(design: Design, arm: str, found: set[float]) -> None:
+    """Format 1 has every seed at the listed rates, and at the stored rates that extend them."""
+    listed = design.learning_rates
+    lower = sorted((rate for rate in found if rate < listed[0]), reverse=True)[: design.extend]
+    higher = sorted(rate for rate in found if rate > listed[-1])[: design.extend]
+    design.arms[arm].tried = {Candidate(0, rate): design.seeds for rate in lower + listed + higher}
+
+
 def find(store: Store, experiment: str | None, study: str | None) -> tuple[str, Design]:
     """The experiment and design of the study whose ID starts so, or else of the latest."""
-    with store.guarded():
-        experiments = list(pages(store.client.search_experiments))
     found = [
         (head, each)
-        for each in experiments
+        for each in store.search(store.client.search_experiments)
         if experiment in (None, each.name)
         for head in _heads(each.tags, (study or "").strip().lower())
     ]

@@ -1,19 +1,19 @@
 """A flat run for each trial. Studies of one set-up share the runs of the arms that they share."""
 
-import collections
 import dataclasses
+import functools
 import getpass
 import json
 import math
 import socket
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from keras_optim.studies.plan.design import Candidate, Design, Judging, Trial
+from keras_optim.studies.plan.design import Design, Judging, Trial
 from keras_optim.studies.records import designs
 from keras_optim.tracking.store.batch import Batch, cut
 from keras_optim.tracking.store.client import Store
@@ -44,11 +44,15 @@ class RunReport:
     tags: dict[str, str] = dataclasses.field(default_factory=dict)
     #: How long it has trained.
     seconds: float = 0.0
-    #: In the last report: each metric's last value.
+    #: Each metric's latest value.
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     #: In the last report: the monitor after each epoch, with the sign that makes lower better.
     scores: list[float] = dataclasses.field(default_factory=list)
     error: str | None = None
+
+    def with_points(self, points: list[Any], seconds: float) -> "RunReport":
+        self.metrics = self.metrics | {point.key: point.value for point in points}
+        return dataclasses.replace(self, points=points, seconds=seconds)
 
 
 class Record(NamedTuple):
@@ -58,9 +62,10 @@ class Record(NamedTuple):
     #: "finished", "stopped", "diverged", "failed", or "partial" if it has not ended.
     state: str
     metrics: Mapping[str, float]
-    error: str | None = None
     params: Mapping[str, str] = {}
     tags: Mapping[str, str] = {}
+    #: `RunReport.scores`, if this process has just trained the run.
+    scores: list[float] | None = None
 
     def value(self, metric: str) -> float:
         """The metric's value that counts, or NaN if the run diverged or failed."""
@@ -90,13 +95,12 @@ class Records:
     """One study in one store."""
 
     def __init__(self, store: Store, experiment_id: str, design: Design) -> None:
-        self.store = store
-        self.experiment_id = experiment_id
-        self.design = design
+        self.store, self.experiment_id, self.design = store, experiment_id, design
         #: The runs that are still training, each with its ID and its start.
         self._open: dict[Trial, tuple[str, int]] = {}
-        #: The stored runs by their setting's key, each as a trial of no arm.
-        self._by_key: dict[str, list[tuple[Trial, Record]]] = collections.defaultdict(list)
+        #: The stored runs by their setting's key, their rate and their seed, the newest first.
+        self._stored: dict[tuple[str, float, int], list[Record]] = {}
+        self.history = functools.cache(self._history)
 
     @classmethod
     def find(cls, store: Store, experiment: str | None, study: str | None) -> "Records":
@@ -111,17 +115,19 @@ class Records:
         designs.save(self.store, self.experiment_id, self.design)
 
     def write(self, report: RunReport) -> None:
-        trial, has_ended = report.trial, report.state != "running"
-        name = f"{report.state}: " * (report.state in _MARKED) + self.design.name_of(trial)
+        design, trial, has_ended = self.design, report.trial, report.state != "running"
+        name = f"{report.state}: " * (report.state in _MARKED) + design.name_of(trial)
         tags = {state: str(report.state == state).lower() for state in _MARKED}
         tags |= {"error": report.error[: self.store.limits.characters]} if report.error else {}
         if report.is_first:
             if trial in self._open:  # Its worker died, and it has started again.
                 self._delete(self._open[trial][0])
             start = round(1000 * (time.time() - report.seconds))
-            tags |= report.tags | self._identity(trial)
+            tags |= report.tags | {STUDY_TAG: design.study, _SETUP_TAG: design.setup}
+            tags |= {_MACHINE_TAG: _machine(), _TRIAL_TAG: json.dumps(self._key(trial))}
             self._open[trial] = self.store.create_run(self.experiment_id, name, tags, start), start
-            params, tags = report.params | self._own_params(trial), {}
+            params = {"arm": trial.arm, "seed": trial.seed, "problem": design.problem}
+            params, tags = report.params | params | {"epochs": design.epochs}, {}
         else:
             params, tags = {}, tags | {"mlflow.runName": name} if has_ended else {}
         run_id, start = self._open[trial]
@@ -132,18 +138,9 @@ class Records:
             self.store.send(Batch(run_id, end=end), retry=True)
             del self._open[trial]
 
-    def _identity(self, trial: Trial) -> dict[str, str]:
-        key = _BRIEF * trial.is_brief + self.design.arms[trial.arm].settings[trial.setting].key
-        return {
-            STUDY_TAG: self.design.study,
-            _SETUP_TAG: self.design.setup,
-            _MACHINE_TAG: _machine(),
-            _TRIAL_TAG: json.dumps([key, trial.learning_rate, trial.seed]),
-        }
-
-    def _own_params(self, trial: Trial) -> dict[str, Any]:
-        problem, epochs = self.design.problem, self.design.epochs
-        return {"arm": trial.arm, "seed": trial.seed, "problem": problem, "epochs": epochs}
+    def _key(self, trial: Trial) -> tuple[str, float, int]:
+        key = _BRIEF * trial.is_brief + self.design.setting(trial).key
+        return key, trial.learning_rate, trial.seed
 
     def abandon(self) -> None:
         """Mark the runs that were training when the study stopped."""
@@ -153,60 +150,41 @@ class Records:
         self._open.clear()
 
     def refresh(self) -> None:
-        design = self.design
-        query = f"tags.`{_SETUP_TAG}` = '{design.setup}'" if design.setup else self.query
-        with self.store.guarded():
-            runs = list(designs.pages(self.store.client.search_runs, [self.experiment_id], query))
-        self._by_key.clear()
-        for run in runs:
-            data = run.data
-            key, rate, seed = json.loads(data.tags[_TRIAL_TAG])
-            state = {"FINISHED": "finished", "FAILED": "failed"}.get(run.info.status, "partial")
-            if state == "finished":
-                state = next((each for each in _MARKED if data.tags.get(each) == "true"), state)
-            is_brief = bool(design.setup) and key.startswith(_BRIEF)
-            trial = Trial("", rate, seed, 0, is_brief, state == "stopped")
-            parts = (data.metrics, data.tags.get("error"), data.params, data.tags)
-            record = Record(run.info.run_id, state, *parts)
-            self._by_key[key[len(_BRIEF) * is_brief :]].append((trial, record))
-
-    def _of(self, arm: str, setting: int) -> list[tuple[Trial, Record]]:
-        """The stored runs of one of an arm's settings, the newest first."""
-        found = self._by_key[self.design.arms[arm].settings[setting].key]
-        return [(trial._replace(arm=arm, setting=setting), record) for trial, record in found]
+        setup, self._stored = self.design.setup, {}
+        query = f"tags.`{_SETUP_TAG}` = '{setup}'" if setup else self.query
+        for run in self.store.search(self.store.client.search_runs, [self.experiment_id], query):
+            data, status = run.data, run.info.status
+            state = next((each for each in _MARKED if data.tags.get(each) == "true"), "finished")
+            state = {"FINISHED": state, "FAILED": "failed"}.get(status, "partial")
+            record = Record(run.info.run_id, state, data.metrics, data.params, data.tags)
+            self._stored.setdefault(tuple(json.loads(data.tags[_TRIAL_TAG])), []).append(record)
 
     def read(self) -> dict[Trial, Record]:
+        """The study's own runs. Another study may have trained to the end a run that it stopped."""
         self.refresh()
-        stored = {
-            trial: record
-            for arm, entry in self.design.arms.items()
-            for setting in range(len(entry.settings))
-            for trial, record in self._of(arm, setting)
-            if record.state != "partial"
-        }
-        if not self.design.setup:
-            self._list_what_was_tried(stored)
-        return stored
-
-    def _list_what_was_tried(self, stored: Iterable[Trial]) -> None:
-        """Format 1 has every seed at the listed rates, and at those that extend them."""
-        design = self.design
+        design, found = self.design, {}
         for arm, entry in design.arms.items():
-            found = sorted({trial.learning_rate for trial in stored if trial.arm == arm})
-            lower = [rate for rate in reversed(found) if rate < design.learning_rates[0]]
-            higher = [rate for rate in found if rate > design.learning_rates[-1]]
-            rates = [*lower[: design.extend], *design.learning_rates, *higher[: design.extend]]
-            entry.tried = {Candidate(0, rate): design.seeds for rate in rates}
+            if not design.setup:
+                designs.list_format_1(
+                    design, arm, {key[1] for key in self._stored if key[0] == arm}
+                )
+            for trial in (*design.trials(arm), design.step_size_trial(arm)):
+                is_stopped = trial.candidate in entry.stopped
+                for record in self._stored.get(self._key(trial), ()):
+                    if record.state != "partial" and (record.state == "stopped") == is_stopped:
+                        found[trial] = record
+        return found
 
-    def keep_finished(self, arm: str, setting: int) -> dict[Trial, Record]:
-        """Delete the runs that have to be trained again. Another machine's may be alive."""
-        kept = {}
-        for trial, record in self._of(arm, setting):
-            if record.state not in ("failed", "partial"):
-                kept[trial] = record
-            elif record.state == "failed" or record.tags.get(_MACHINE_TAG) == _machine():
+    def reusable(self, trial: Trial) -> list[Record]:
+        """The trial's complete runs. Others are deleted, unless they may be training elsewhere."""
+        records = self._stored.pop(key := self._key(trial), [])
+        for record in records:
+            is_ours = record.tags.get(_MACHINE_TAG) == _machine()
+            if record.state == "failed" or (record.state == "partial" and is_ours):
                 self._delete(record.run_id)
-        return kept
+        self._stored[key] = [each for each in records if each.state not in ("failed", "partial")]
+        # A stopped run comes first, so that a resumed study uses the runs that it used before.
+        return sorted(self._stored[key][::-1], key=lambda each: each.state != "stopped")
 
     def _delete(self, run_id: str) -> None:
         with self.store.guarded():
@@ -214,16 +192,17 @@ class Records:
 
     def adopt(self, record: Record) -> None:
         """Let this study's links find a run that another study trained."""
-        if self.design.study not in (users := record.tags[STUDY_TAG].split()):
-            self.tag(
-                record.run_id, {STUDY_TAG: " ".join([*users, self.design.study][-_MOST_STUDIES:])}
-            )
+        if (study := self.design.study) not in (users := record.tags[STUDY_TAG].split()):
+            self.tag(record.run_id, {STUDY_TAG: " ".join([*users, study][-_MOST_STUDIES:])})
 
     def tag(self, run_id: str, tags: Mapping[str, str]) -> None:
         for batch in cut(self.store.limits, run_id, tags=tags):
             self.store.send(batch, retry=True)
 
-    def history(self, run_id: str, key: str) -> pd.Series:
-        with self.store.guarded():
-            points = self.store.client.get_metric_history(run_id, key)
-        return pd.Series({point.step: point.value for point in points}, dtype=float).sort_index()
+    def _history(self, run_id: str, key: str) -> pd.Series:
+        return pd.Series(self.store.history(run_id, key), dtype=float)
+
+    def scores(self, record: Record) -> list[float]:
+        """A run's `RunReport.scores`, also if it was trained earlier."""
+        judging = self.design.judging
+        return record.scores or list(judging.sign * self.history(record.run_id, judging.key))

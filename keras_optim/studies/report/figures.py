@@ -137,7 +137,7 @@ def _results_by_rate(findings: Findings, arm: str) -> pd.Series:
 
 def _unfinished(findings: Findings, arm: str) -> dict[float, str]:
     runs = findings.arms[arm]
-    stopped = {p.rate: "stopped" for p in runs.entry.stopped if p.setting == runs.setting}
+    stopped = {p.rate: "stopped" for p in runs.entry.stopped if p.setting == runs.best.setting}
     return stopped | findings.lost_rates(arm)
 
 

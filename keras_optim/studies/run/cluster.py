@@ -1,6 +1,5 @@
 """Workers on a Ray cluster. Each is an actor, which keeps its GPU for as long as it lives."""
 
-import concurrent.futures
 import contextlib
 import os
 import socket
@@ -47,17 +46,6 @@ def gpus_for_a_run(asked: float | None, on_a_node: float, within_reach: float | 
     return asked
 
 
-class _Actor:
-    def __init__(self, ray: Any, actor: Any) -> None:
-        self._ray, self._actor = ray, actor
-
-    def advance(self, request: pool.WorkerRequest | None) -> concurrent.futures.Future[Any]:
-        return self._actor.advance.remote(request).future()
-
-    def stop(self) -> None:
-        self._ray.kill(self._actor)
-
-
 @contextlib.contextmanager
 def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[pool.Executor]:
     """Runs come back to this process, so only it needs the store and its credentials."""
@@ -89,5 +77,8 @@ def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[poo
             )
             return min(requests, max(int(room), up) + _SPARE)
 
-        workers = pool.Pool(lambda _: _Actor(ray, worker.remote(packed)), wanted)
-        yield stack.enter_context(contextlib.closing(workers)).execute
+        def hire(_: int) -> pool.Handle:
+            actor = worker.remote(packed)
+            return pool.Handle(lambda x: actor.advance.remote(x).future(), lambda: ray.kill(actor))
+
+        yield stack.enter_context(contextlib.closing(pool.Pool(hire, wanted))).execute

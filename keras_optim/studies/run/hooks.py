@@ -5,19 +5,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optim.studies.run.loops.base import BaseLoop, to_numpy
+from keras_optim.studies.plan import data
+from keras_optim.studies.run.loops.base import BaseLoop
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
 class RunCallbacks:
     def __init__(self, callbacks: list[Any], loop: BaseLoop, epochs: int, steps: int) -> None:
-        self._callbacks = callbacks
-        self._loop = loop
-        self._tally = np.zeros(loop.width - 2)
+        self.callbacks, self._loop = callbacks, loop
+        #: The metrics' variables, added up over the epoch's batches as they are over replicas.
+        self.tally = np.zeros(loop.width - 2)
         self.watch_batches = any(
             getattr(getattr(each, name), "__func__", None)
-            is not getattr(keras.callbacks.Callback, name)
+            is not vars(keras.callbacks.Callback)[name]
             for each in callbacks
             for name in _BATCH_HOOKS
         )
@@ -26,34 +27,18 @@ class RunCallbacks:
             each.set_model(loop.model)
             each.set_params({"verbose": 0, "epochs": epochs, "steps": steps})
 
-    def __bool__(self) -> bool:
-        return bool(self._callbacks)
-
-    def call(self, hook: str, *arguments: Any, rate: float) -> float | None:
+    def call(self, hook: str, *arguments: Any, logs: dict[str, Any], rate: float) -> float | None:
         """The callbacks see `rate` as the optimizer's. Returns another, if they set one."""
-        variable = self._loop.rate
-        variable.assign(shown := np.asarray(rate, variable.dtype))
-        for each in self._callbacks:
-            getattr(each, hook)(*arguments)
-        return None if (now := variable.numpy()) == shown else float(now)
-
-    def count(self, results: np.ndarray) -> None:
-        """Metrics' variables add up over batches, as they do over replicas."""
-        self._tally += results[:, 2:].sum(axis=0, dtype="float64")
-
-    def new_epoch(self) -> None:
-        self._tally[:] = 0
+        arrays = {name: data.to_numpy(value) for name, value in logs.items()}
+        logs = {name: array if array.ndim else array.item() for name, array in arrays.items()}
+        self._loop.rate.assign(shown := np.asarray(rate, self._loop.rate.dtype))
+        for each in self.callbacks:
+            getattr(each, hook)(*arguments, logs)
+        return None if (now := self._loop.rate.numpy()) == shown else float(now)
 
     def training_logs(self) -> dict[str, Any]:
         """The metrics of the epoch so far."""
-        start = 0
-        for variable in self._loop.tallied:
-            end = start + int(np.prod(variable.shape))
-            variable.assign(self._tally[start:end].reshape(variable.shape).astype(variable.dtype))
-            start = end
-        return plain(self._loop.model.get_metrics_result())
-
-
-def plain(logs: dict[str, Any]) -> dict[str, Any]:
-    arrays = {name: to_numpy(value) for name, value in logs.items()}
-    return {name: array if array.ndim else array.item() for name, array in arrays.items()}
+        ends = np.cumsum([np.prod(each.shape) for each in self._loop.tallied], dtype=int)
+        for variable, part in zip(self._loop.tallied, np.split(self.tally, ends), strict=False):
+            variable.assign(part.reshape(variable.shape).astype(variable.dtype))
+        return self._loop.model.get_metrics_result() if self.callbacks else {}

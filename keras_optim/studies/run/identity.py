@@ -19,24 +19,22 @@ _SAME_BEHAVIOUR = 1e-3
 def describe(plan: Plan, execute: Executor) -> None:
     """Examine the problem, and fill in the design's `judging`, `work` and `probe`."""
     design, problem = plan.design, plan.problem
-    described = fingerprint.of_problem(problem)
+    data = fingerprint.of_problem(problem)
     batches = {what: fingerprint.of_first_batches(each) for what, each in problem.sources.items()}
     if batches["train"] is None:
         design.warnings.append(
             "`train` gives other batches each time it is read, so the arms don't see the same "
             "ones. Make it a function of the seed for narrower intervals."
         )
-    [seen] = execute([WorkerRequest("examine")])
-    design.judging = judging = _settled(design.judging, seen.metrics)
+    [(model, probe, metrics)] = execute([WorkerRequest("examine")])
+    design.judging = judging = _settled(design.judging, metrics)
     # Only a run that keeps its best epoch depends on what is monitored.
     keeps = (judging.monitor, judging.mode) if judging.at == "best" else None
     design.work = fingerprint.of(
-        described, batches, seen.description, design.epochs, keeps, keras_optim.__version__
+        data, batches, model, design.epochs, keeps, keras_optim.__version__
     )
-    design.probe = [
-        loss if batches[what] else math.nan
-        for what, loss in zip(("validation", "train"), seen.probe, strict=True)
-    ]
+    pairs = zip(("validation", "train"), probe, strict=True)
+    design.probe = [loss if batches[what] else math.nan for what, loss in pairs]
 
 
 def _settled(judging: Judging, metrics: dict[str, str | None]) -> Judging:
@@ -45,9 +43,7 @@ def _settled(judging: Judging, metrics: dict[str, str | None]) -> Judging:
     if monitor not in metrics:
         raise StudyError(f"There is no metric '{judging.monitor}'. Monitor {', '.join(metrics)}.")
     if not (mode := metrics[monitor] if judging.mode == "auto" else judging.mode):
-        raise StudyError(
-            f"Say whether a lower or a higher '{monitor}' is better: `mode` is 'min' or 'max'."
-        )
+        raise StudyError(f"Is a lower or a higher '{monitor}' better? `mode` is 'min' or 'max'.")
     return dataclasses.replace(judging, monitor=monitor, mode=mode)
 
 

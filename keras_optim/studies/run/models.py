@@ -27,23 +27,18 @@ def size_of(variables: list[keras.Variable]) -> int:
 
 class Models:
     def __init__(self, problem: Problem, seeds: int) -> None:
-        self.problem = problem
-        self.snapshots = Snapshots()
-        self.feeds: dict[str, feeds.Feed] = {}
+        self.problem, self.snapshots = problem, Snapshots()
         self._starts: dict[int, Snapshot] = {}
-        self._given: list[weakref.ref[keras.Variable]] = []
         self._last: weakref.ref[keras.Model] | None = None
 
         model = problem.new_model(0)
-        if model.compiled:  # It must not be the user's one model, which `compile` would change.
+        if model.compiled:  # Build again, to refuse a `build_model` that always returns one model.
             self._last, model = weakref.ref(model), None
             gc.collect()
             model = self._new(0)
         arguments = problem.compile_arguments(model)
         self.feeds = {
-            what: feeds.of(
-                source, preprocess_of(model), problem.class_weight if what == "train" else None
-            )
+            what: feeds.of(source, preprocess_of(model), {"train": problem.class_weight}.get(what))
             for what, source in problem.sources.items()
         }
         self._build(model, 0, None)

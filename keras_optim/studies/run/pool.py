@@ -7,7 +7,8 @@ import io
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, Protocol
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import cloudpickle
 import keras
@@ -30,6 +31,11 @@ class WorkerRequest(NamedTuple):
     method: str
     arguments: tuple[Any, ...] = ()
     arm: str = ""
+    #: How many workers have died while they did it.
+    deaths: int = 0
+
+    def start(self, runner: Runner) -> Iterator[Any]:
+        return getattr(runner, self.method)(*self.arguments)
 
 
 #: Does the requests and yields what they yield, in any order between requests.
@@ -39,15 +45,11 @@ Executor = Callable[[list[WorkerRequest]], Generator[Any, None, None]]
 @contextlib.contextmanager
 def in_this_process(plan: Plan) -> Iterator[Executor]:
     with contextlib.closing(Runner(plan)) as runner:
-        yield lambda requests: (
-            each
-            for request in requests
-            for each in getattr(runner, request.method)(*request.arguments)
-        )
+        yield lambda requests: (each for request in requests for each in request.start(runner))
 
 
 class Worker:
-    """Runs in a worker process. It holds the plan, and the call that it is in the middle of."""
+    """Runs in a worker process. It holds the plan, and the request that it is in the middle of."""
 
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
@@ -58,18 +60,17 @@ class Worker:
         """What a new request yields first, or the current one next. None once it is done."""
         try:
             if request is not None:
-                self._runner = self._runner or Runner(self._unpack())
-                self._request = getattr(self._runner, request.method)(*request.arguments)
+                self._request = request.start(self._runner or self._unpack())
             return next(self._request, None)
         except Exception as error:  # Returned, as a pool would wrap it in its own traceback.
             return error if isinstance(error, StudyError) else StudyError(summarize(error))
 
-    def _unpack(self) -> Plan:
-        settings, pickled = cloudpickle.loads(self._packed)
-        keras.config.set_floatx(settings["floatx"])
-        keras.config.set_dtype_policy(settings["dtype_policy"])
-        self._packed = b""
-        return cloudpickle.loads(pickled)
+    def _unpack(self) -> Runner:
+        floatx, dtype_policy, pickled = cloudpickle.loads(self._packed)
+        keras.config.set_floatx(floatx)
+        keras.config.set_dtype_policy(dtype_policy)
+        self._packed, self._runner = b"", Runner(cloudpickle.loads(pickled))
+        return self._runner
 
 
 def _dataset_from(graph: bytes, spec: Any) -> Any:
@@ -87,18 +88,18 @@ class _Pickler(cloudpickle.Pickler):
         variant = tf.data.experimental.to_variant(value)
         graph = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1).numpy()
         if b"PyFunc" in graph:
+            advice = "Give a function that returns it."
             raise StudyError(
-                "A `tf.data` pipeline that calls Python can't be sent to workers. Give a function "
-                "that returns it."
+                f"Workers can't be sent a `tf.data` pipeline that calls Python. {advice}"
             )
         return _dataset_from, (graph, value.element_spec)
 
 
 def pack(plan: Plan) -> bytes:
-    settings = {"floatx": keras.config.floatx(), "dtype_policy": keras.config.dtype_policy().name}
     with blaming(f"Packing '{plan.problem.name}' for the workers"):
         _Pickler(pickled := io.BytesIO()).dump(plan)
-    return bytes(cloudpickle.dumps((settings, pickled.getvalue())))
+    settings = keras.config.floatx(), keras.config.dtype_policy().name
+    return bytes(cloudpickle.dumps((*settings, pickled.getvalue())))
 
 
 def environment() -> dict[str, str]:
@@ -108,12 +109,11 @@ def environment() -> dict[str, str]:
     return inherited | own | startup.SHARING
 
 
-class Handle(Protocol):
+class Handle(NamedTuple):
     """The main process's link to a worker. A future that raises means that the worker has died."""
 
-    def advance(self, request: WorkerRequest | None) -> concurrent.futures.Future[Any]: ...
-
-    def stop(self) -> None: ...
+    advance: Callable[[WorkerRequest | None], Future[Any]]
+    stop: Callable[[], Any]
 
 
 class Pool:
@@ -122,14 +122,10 @@ class Pool:
     def __init__(self, hire: Callable[[int], Handle], wanted: Callable[[int, int], int]) -> None:
         self._hire, self._wanted = hire, wanted
         self._handles: dict[int, Handle] = {}
-        self._up: set[int] = set()
-        #: The arm that each worker trained last, and so has compiled.
-        self._arms: dict[int, str] = {}
-        #: Each unanswered call: its worker's slot, and its request with the deaths that it has
-        #: caused.
-        self._calls: dict[
-            concurrent.futures.Future[Any], tuple[int, WorkerRequest | None, int]
-        ] = {}
+        #: The workers that are up, each with the arm that it trained last and so has compiled.
+        self._up: dict[int, str | None] = {}
+        #: Each unanswered call, with its worker and its request. A worker's first call has none.
+        self._calls: dict[Future[Any], tuple[int, WorkerRequest | None]] = {}
         self._failed_starts = 0
 
     def close(self) -> None:
@@ -137,44 +133,42 @@ class Pool:
             handle.stop()
 
     def execute(self, requests: list[WorkerRequest]) -> Generator[Any, None, None]:
-        waiting = collections.deque((request, 0) for request in requests)
+        waiting = collections.deque(requests)
         while waiting or self._busy():
             for slot in range(self._wanted(len(self._up), len(waiting) + len(self._busy()))):
                 if slot not in self._handles:
                     self._handles[slot] = self._hire(slot)
-                    self._calls[self._handles[slot].advance(None)] = (slot, None, 0)
-            while waiting and (free := sorted(self._up - self._busy())):
-                suited = ((s, w) for s in free for w in waiting if w[0].arm == self._arms.get(s))
-                new = (each for each in waiting if each[0].arm not in self._arms.values())
-                slot, (request, deaths) = next(suited, None) or (free[0], next(new, waiting[0]))
-                waiting.remove((request, deaths))
-                self._arms[slot] = request.arm
-                self._calls[self._handles[slot].advance(request)] = (slot, request, deaths)
+                    self._calls[self._handles[slot].advance(None)] = (slot, None)
+            while waiting and (free := sorted(self._up.keys() - self._busy())):
+                suited = ((s, each) for s in free for each in waiting if each.arm == self._up[s])
+                new = (each for each in waiting if each.arm not in self._up.values())
+                slot, request = next(suited, None) or (free[0], next(new, waiting[0]))
+                waiting.remove(request)
+                self._up[slot] = request.arm
+                self._calls[self._handles[slot].advance(request)] = (slot, request)
             for call in concurrent.futures.wait(self._calls, return_when="FIRST_COMPLETED").done:
                 yield from self._answered(call, waiting)
 
     def _busy(self) -> set[int]:
-        return {slot for slot, request, _ in self._calls.values() if request}
+        return {slot for slot, request in self._calls.values() if request}
 
-    def _answered(
-        self, call: Any, waiting: collections.deque[tuple[WorkerRequest, int]]
-    ) -> Iterator[Any]:
-        slot, request, deaths = self._calls.pop(call)
+    def _answered(self, call: Any, waiting: collections.deque[WorkerRequest]) -> Iterator[Any]:
+        slot, request = self._calls.pop(call)
         if death := call.exception():
             self._handles.pop(slot).stop()
-            self._up.discard(slot)
+            self._up.pop(slot, None)
             self._failed_starts += request is None
-            if request and deaths < RETRIES:
-                waiting.appendleft((request, deaths + 1))
+            if request and request.deaths < RETRIES:
+                waiting.appendleft(request._replace(deaths=request.deaths + 1))
             elif request and request.method == "train":
                 yield RunReport(request.arguments[0], state="failed", error=summarize(death))
             elif request or (self._failed_starts > RETRIES and not self._up):
                 raise StudyError(f"The workers keep dying, last with {summarize(death)}")
             return
-        self._up.add(slot)
+        self._up.setdefault(slot)
         if isinstance(answer := call.result(), StudyError):
             raise answer
         if isinstance(answer, RunReport) and answer.state == "running":
-            self._calls[self._handles[slot].advance(None)] = (slot, request, deaths)
+            self._calls[self._handles[slot].advance(None)] = (slot, request)
         if request:
             yield answer

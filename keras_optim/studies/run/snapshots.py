@@ -25,13 +25,12 @@ class Snapshots:
 
     def _keep(self, value: np.ndarray) -> int:
         content = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
-        key = hashlib.sha256(content).digest()
-        if key not in self._offsets:
+        if (key := hashlib.sha256(content).digest()) not in self._offsets:
             self._offsets[key] = self._file.seek(0, 2)
             self._file.write(content)
         return self._offsets[key]
 
-    def read(self, like: keras.Variable, offset: int) -> np.ndarray:
+    def _read(self, like: keras.Variable, offset: int) -> np.ndarray:
         value = np.empty(tuple(like.shape), like.dtype)
         self._file.seek(offset)
         self._file.readinto(value.reshape(-1).view(np.uint8).data)
@@ -40,4 +39,10 @@ class Snapshots:
     def restore(self, variables: Sequence[keras.Variable | None], snapshot: Snapshot) -> None:
         for variable, offset in zip(variables, snapshot, strict=True):
             if variable is not None:
-                variable.assign(self.read(variable, offset))
+                variable.assign(self._read(variable, offset))
+
+    @np.errstate(all="ignore")
+    def distance(self, variables: Sequence[keras.Variable], snapshot: Snapshot) -> float:
+        """The squared L2 distance of the variables from the snapshot's first values."""
+        pairs = ((x.numpy(), self._read(x, at)) for x, at in zip(variables, snapshot, strict=False))
+        return sum(float(np.sum((np.float64(now) - np.float64(then)) ** 2)) for now, then in pairs)

@@ -28,7 +28,7 @@ def _advance(request: pool.WorkerRequest | None) -> Any:
 
 
 def gpus() -> list[str]:
-    """Those that this process may use, found without touching any."""
+    """The GPUs that this process may use, found without initialising any."""
     if _VISIBLE in os.environ:
         return [each for each in os.environ[_VISIBLE].replace(" ", "").split(",") if each]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
@@ -37,34 +37,27 @@ def gpus() -> list[str]:
     return []
 
 
-class _Process:
-    """A pool of one, since a death breaks a whole pool and hides whose fault it was."""
-
-    def __init__(self, setup: bytes, environment: dict[str, str]) -> None:
-        # loky would take a model's memory for a leak, and replace the worker in mid-run.
-        environment = environment | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
-        self._pool = loky.ProcessPoolExecutor(
-            1, initializer=startup.start_worker, initargs=(os.getpid(), setup), env=environment
-        )
-
-    def advance(self, request: pool.WorkerRequest | None) -> concurrent.futures.Future[Any]:
-        try:
-            return self._pool.submit(_advance, request)
-        except loky.BrokenProcessPool as death:
-            (call := concurrent.futures.Future[Any]()).set_exception(death)
-            return call
-
-    def stop(self) -> None:
-        self._pool.shutdown(kill_workers=True)
-
-
 @contextlib.contextmanager
 def local(plan: Plan, count: int) -> Iterator[pool.Executor]:
     setup, cards = cloudpickle.dumps(functools.partial(_load, pool.pack(plan))), gpus()
 
-    def hire(slot: int) -> _Process:
-        dealt = {_VISIBLE: cards[slot % len(cards)]} if cards else {}
-        return _Process(setup, pool.environment() | dealt)
+    def hire(slot: int) -> pool.Handle:
+        # loky would take a model's memory for a leak, and replace the worker in mid-run.
+        environment = pool.environment() | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+        environment |= {_VISIBLE: cards[slot % len(cards)]} if cards else {}
+        # Each worker is a pool of one, since a death breaks a whole pool and hides who died.
+        process = loky.ProcessPoolExecutor(
+            1, initializer=startup.start_worker, initargs=(os.getpid(), setup), env=environment
+        )
+
+        def advance(request: pool.WorkerRequest | None) -> concurrent.futures.Future[Any]:
+            try:
+                return process.submit(_advance, request)
+            except loky.BrokenProcessPool as death:
+                (call := concurrent.futures.Future[Any]()).set_exception(death)
+                return call
+
+        return pool.Handle(advance, functools.partial(process.shutdown, kill_workers=True))
 
     with contextlib.closing(pool.Pool(hire, lambda *_: min(count, plan.runs))) as workers:
         yield workers.execute

@@ -1,12 +1,11 @@
 """`diagnose`, and what it returns."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +89,7 @@ def diagnose(
             raise TrackingError(f"The run {run_id} has no loss and no norms to go by.")
         metrics = {}
         for key in keys:
-            points = {x.step: x.value for x in store.client.get_metric_history(run_id, key)}
-            steps, values = np.array(sorted(points.items())).T
+            steps, values = np.array(list(store.history(run_id, key).items())).T
             # MLflow stores an infinity as the largest number.
             metrics[key] = Curve(steps.astype(int), np.where(abs(values) < 1e308, values, np.nan))
     starts = [int(each) for each in tags.get(logged.FITS_TAG, "").split(",")[:-1]]
@@ -107,20 +105,14 @@ def _find_run(store: Store, wanted: str | None, experiment: str | None) -> Any:
     found = (
         [client.get_experiment_by_name(experiment)]
         if experiment
-        else _pages(client.search_experiments)
+        else store.search(client.search_experiments)
     )
     if None in (experiments := list(found)):
         raise TrackingError(f"There is no experiment '{experiment}' in {store.address}.")
     ids = [each.experiment_id for each in experiments]
     order = ["attributes.start_time DESC"]
-    for run in _pages(functools.partial(client.search_runs, ids, order_by=order, max_results=100)):
+    for run in store.search(client.search_runs, ids, order_by=order, max_results=100):
         if run.info.run_name == wanted if wanted else any(map(logged.is_read, run.data.metrics)):
             return run
     what = f"with the ID or name '{wanted}'" if wanted else "with a loss"
     raise TrackingError(f"There is no run {what} in {store.address}.")
-
-
-def _pages(search: Callable[..., Any]) -> Iterator[Any]:
-    yield from (page := search())
-    while page.token:
-        yield from (page := search(page_token=page.token))

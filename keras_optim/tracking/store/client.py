@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from keras_optim.tracking.store.series import Series
 from keras_optim.tracking.store.uri import TrackingError
 
 DEFAULT_EXPERIMENT = "keras-optim"
+#: How many results of a search are fetched at a time.
+PAGE = 1000
 #: Four tries in three seconds outlast a burst of refusals, and still fail fast.
 _FIRST_CONTACT = {"timeout": 3, "max_retries": 3, "backoff_factor": 0.5, "backoff_jitter": 0}
 #: These metrics exist both for the whole model and, below that name, for its parts.
@@ -179,6 +181,22 @@ class Store:
     def log_figure(self, run_id: str, figure: Any, name: str = "figure.png") -> None:
         with self.guarded():
             self.client.log_figure(run_id, figure, name)
+
+    def search(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+        """All the results of one of the client's searches, page after page."""
+        token, options = None, {"max_results": PAGE} | options
+        while True:
+            with self.guarded():
+                page = method(*arguments, page_token=token, **options)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def history(self, run_id: str, key: str) -> dict[int, float]:
+        """A metric's value at each step, in the order of the steps."""
+        with self.guarded():
+            points = self.client.get_metric_history(run_id, key)
+        return dict(sorted({point.step: point.value for point in points}.items()))
 
     def send(self, batch: Batch, retry: bool = False) -> None:
         try:

@@ -44,6 +44,7 @@ def pair_of_arms(random, world, factor):
 def advance(progress, loss, requests):
     for request in requests:
         for candidate, seeds in request.items():
+            seeds = max(seeds, len(progress.scores.get(candidate, ())))
             progress.scores[candidate] = np.array(
                 [loss(candidate.rate, seed, candidate.setting) for seed in range(seeds)]
             )
@@ -232,7 +233,7 @@ less_search = pytest.mark.xfail(strict=True, reason="Ten fixed seeds search with
 
 
 @pytest.mark.parametrize(
-    "world", [pytest.param(w, marks=[less_search] * (w in ("rough", "level"))) for w in WORLDS]
+    "world", [pytest.param(w, marks=[less_search] * (w == "rough")) for w in WORLDS]
 )
 def test_adding_seeds_finds_what_ten_fixed_seeds_find(world):
     assert power_and_runs(world)[0] > 0.76  # The fixed seeds' share is known to within about 0.03.

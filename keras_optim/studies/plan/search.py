@@ -8,6 +8,7 @@ A run is lost if it has no finite score, because it diverged or failed.
 import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -100,9 +101,8 @@ def _effort(seeds: int) -> tuple[int, int]:
 
 def expected_runs(settings: int, seeds: int, is_sampled: bool) -> int:
     search_seeds, rates = _effort(seeds)
-    return search_seeds * (rates + (1 if is_sampled else 3) * (settings - 1)) + _FINALISTS * (
-        seeds - search_seeds
-    )
+    candidates = rates + (1 if is_sampled else 3) * (settings - 1)
+    return search_seeds * candidates + _FINALISTS * (seeds - search_seeds)
 
 
 def adaptive(
@@ -121,9 +121,7 @@ def adaptive(
     # If a cliff needed extra rates, only one finalist trains, so the cost stays the same.
     has_one_finalist = state.is_hurried or len(rate_search.ranked(best.setting)) > rates + 1
     finalists = finalists[: 1 if has_one_finalist else _FINALISTS]
-    yield {
-        candidate: seeds for candidate in finalists if math.isfinite(rate_search.score(candidate))
-    }
+    yield {each: seeds for each in finalists if math.isfinite(rate_search.score(each))}
     yield from confirm(state, seeds)
     # If the winner lies at the edge of the rates that were tried, try further out.
     while (choice := tuning.choose(state.scores)) and choice.edge:
@@ -142,48 +140,47 @@ def confirm(state: SearchState, seeds: int) -> Search:
 
 
 def add_seeds(state: SearchState, seeds: int, adds_rates: bool) -> Search:
-    """Go on to `seeds` with the candidates that may still be the best.
+    """Go on to `seeds`, after making surer of the best rate.
 
-    More seeds narrow the interval only as far as the tuning allows. So where a closer rate may
-    gain more than the noise hides, that rate is tried first.
+    More seeds narrow the interval only as far as the tuning allows. So the best rate's neighbours
+    get a second seed, closer rates are tried where they may gain more than the noise hides, and
+    the strongest rival catches up. Only then does the winner get the new seeds.
     """
     if not (choice := tuning.choose(state.scores)):
         return
-    best, noise, rate_search = (
-        choice.best,
-        _noise(state.scores, choice.best),
-        _RateSearch(state, 1),
-    )
-    for _ in range(_MORE_RATES if adds_rates and not state.is_hurried else 0):
-        curve = tuning.RateCurve.around(rate_search.ranked(best.setting)[0], state.scores)
-        # Closer to a cliff than this, some seed would fall off it.
-        is_at_cliff = (
-            math.inf in curve.rises[curve.best :][:2] and curve.gap(curve.best, 1) < _AT_CLIFF
-        )
-        if is_at_cliff or max(curve.gain(-1), curve.gain(1)) <= noise / 2:
-            break
-        yield from rate_search.refine(best.setting, len(curve.rates) + 1, is_fine=True)
+    best, rate_search = choice.best, _RateSearch(state, 2)
 
     def lag(candidate: Candidate) -> float:
         shared = min(len(state.scores[candidate]), len(choice.scores))
         return state.score(candidate, shared) - state.score(best, shared)
 
-    finite = (p for p in sorted(state.scores) if math.isfinite(state.score(p)))
-    close = [p for p in finite if p != best and p not in state.stopped and lag(p) < noise]
-    rivals = sorted(close, key=lambda p: lag(p) + noise / math.sqrt(len(state.scores[p])))
-    yield dict.fromkeys([best, *rivals[: _FINALISTS - 1]], seeds)
+    def close_by(candidates: list[Candidate], limit: float) -> list[Candidate]:
+        return [x for x in candidates if x != best and x not in state.stopped and lag(x) < limit]
+
+    own = sorted(candidate for candidate in state.scores if candidate.setting == best.setting)
+    neighbours = own[max(own.index(best) - 1, 0) : own.index(best) + 2]
+    yield dict.fromkeys(close_by(neighbours, 6 * _noise(state.scores, best)), 2)
+    noise = _noise(state.scores, best)
+    for _ in range(_MORE_RATES if adds_rates and not state.is_hurried else 0):
+        curve = tuning.RateCurve.around(rate_search.ranked(best.setting)[0], state.scores)
+        # Closer to a cliff than this, some seed would fall off it.
+        if curve.shortfall <= noise / 2 or (
+            curve.has_cliff and curve.gap(curve.best, 1) < _AT_CLIFF
+        ):
+            break
+        yield from rate_search.refine(best.setting, len(curve.rates) + 1, is_fine=True)
+    rivals = close_by(sorted(state.scores), 2 * noise)
+    # A lead counts for less if it rests on few seeds.
+    rivals.sort(key=lambda each: lag(each) + noise / 2 / math.sqrt(len(state.scores[each])))
+    yield dict.fromkeys(rivals[:1], len(choice.scores))
     yield from confirm(state, seeds)
 
 
 def _noise(scores: tuning.Scores, best: Candidate) -> float:
     """How much a run's score varies, apart from what its seed does to all runs."""
-    others = (each for candidate, each in scores.items() if candidate != best and len(each) > 1)
-    spreads = (
-        np.std(each - scores[best][: len(each)], ddof=1)
-        for each in others
-        if len(each) <= len(scores[best])
-    )
-    return min(filter(math.isfinite, spreads), default=0.0) / math.sqrt(2)
+    others = (x for key, x in scores.items() if key != best and 1 < len(x) <= len(scores[best]))
+    spreads = [np.std(each - scores[best][: len(each)], ddof=1) for each in others]
+    return statistics.median([x for x in spreads if math.isfinite(x)] or [0.0]) / math.sqrt(2)
 
 
 def _tidy(rate: float) -> float:
@@ -194,8 +191,7 @@ def _tidy(rate: float) -> float:
 
 class _RateSearch:
     def __init__(self, state: SearchState, seeds: int) -> None:
-        self._state = state
-        self._seeds = seeds
+        self._state, self._seeds = state, seeds
 
     def score(self, candidate: Candidate) -> float:
         return self._state.score(candidate, self._seeds)
@@ -256,7 +252,7 @@ class _RateSearch:
                 return
             gaps = {side: curve.gap(curve.best, side) for side in (1, -1)}
             wide, narrow = max(gaps.values()), min(gaps.values())
-            is_cliff = math.isinf(curve.rises[curve.best + 1]) and gaps[1] > _AT_CLIFF
+            is_cliff = curve.has_cliff and gaps[1] > _AT_CLIFF
             if wide < _COARSEST and len(ranked) >= at_least + 2 * (is_cliff and not is_fine):
                 return
             is_lopsided = wide > _COARSEST or wide > 3 * narrow

@@ -49,7 +49,7 @@ def choose(scores: Scores) -> Choice | None:
     # Between two finalists the luck is small, and its estimate would be mostly noise.
     optimism = max(held_out.sum() - totals.min(), 0) if seeds > 1 and len(usable) > 2 else 0
     curve = RateCurve.around(best, scores)
-    return Choice(best, scores[best], optimism, max(curve.gain(-1), curve.gain(1)), curve.edge)
+    return Choice(best, scores[best], optimism, curve.shortfall, curve.edge)
 
 
 class RateCurve(NamedTuple):
@@ -67,18 +67,20 @@ class RateCurve(NamedTuple):
             mean = float(np.mean(scores[candidate][:shared] - scores[best][:shared]))
             return mean if math.isfinite(mean) else math.inf
 
-        candidates = [
-            candidate for candidate in sorted(scores) if candidate.setting == best.setting
-        ]
-        return cls(
-            [candidate.rate for candidate in candidates],
-            list(map(rise, candidates)),
-            candidates.index(best),
-        )
+        own = [candidate for candidate in sorted(scores) if candidate.setting == best.setting]
+        return cls([each.rate for each in own], list(map(rise, own)), own.index(best))
 
     @property
     def edge(self) -> int:
         return (self.best == len(self.rates) - 1) - (self.best == 0)
+
+    @property
+    def shortfall(self) -> float:
+        return max(self.gain(-1), self.gain(1))
+
+    @property
+    def has_cliff(self) -> bool:
+        return math.inf in self.rises[self.best :][:2]
 
     def gap(self, index: int, side: int) -> float:
         return abs(math.log(self.rates[index + side] / self.rates[index]))

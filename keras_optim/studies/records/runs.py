@@ -184,7 +184,7 @@ class Records:
                 self._delete(record.run_id)
         self._stored[key] = [each for each in records if each.state not in ("failed", "partial")]
         # A stopped run comes first, so that a resumed study uses the runs that it used before.
-        return sorted(self._stored[key][::-1], key=lambda each: each.state != "stopped")
+        return sorted(self._stored[key], key=lambda each: each.state == "stopped")[::-1]
 
     def _delete(self, run_id: str) -> None:
         with self.store.guarded():

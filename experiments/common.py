@@ -49,7 +49,7 @@ class Experiment:
         """Run `ablate` or `compare`, and print its table. `quick` has the quick size's options."""
         options |= quick if self.quick else {}
         place = {"experiment": self.name, "output": None, "workers": self.flags.workers}
-        result = function(*arguments, **place, **options)
+        result = function(*arguments, **place | options)
         print(f"\n{result}\n")
         return result
 

@@ -1,5 +1,7 @@
 """The problems on which optimizers are compared at length. An epoch is how often one validates."""
 
+import os
+
 import keras
 import paper_data
 from keras import layers
@@ -7,6 +9,7 @@ from sklearn.datasets import make_friedman1
 
 from keras_optim import problems, studies
 
+CACHE = "JAX_COMPILATION_CACHE_DIR"
 LARGE_FLAGS = {
     "large": {"action": "store_true", "help": "use the transformer of 17 million weights"},
     "text": {"metavar": "FOLDER", "help": "for --large (default: the installed Python source)"},
@@ -25,11 +28,14 @@ def transformer(experiment):
 
 
 def large_transformer(experiment):
-    sizes = (
-        {"width": 64, "depth": 1, "context": 8, "batch_size": 2, "steps": 60}
-        if experiment.quick
-        else {}
-    )
+    if keras.config.backend() == "jax":
+        import jax
+
+        # The workers and this process then compile each step only once between them.
+        os.environ.setdefault(CACHE, str(experiment.flags.output.resolve() / "jax-cache"))
+        jax.config.update(CACHE.lower(), os.environ[CACHE])
+    quick = {"width": 64, "depth": 1, "context": 8, "batch_size": 2, "steps": 60}
+    sizes = quick if experiment.quick else {}
     return problems.text_transformer(size="large", folder=experiment.flags.text, **sizes)
 
 

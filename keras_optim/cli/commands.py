@@ -47,7 +47,8 @@ def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
     if options.get("dry_run"):
         print(result)
         return 0
-    from keras_optim.studies.report import pages, terminal
+    from keras_optim.cli import terminal
+    from keras_optim.studies.report import pages
 
     terminal.show(result)
     print(f"\nFigure:  {result.figure_path}")
@@ -62,7 +63,8 @@ def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
 
 
 def _report(options: dict[str, Any]) -> int:
-    from keras_optim.studies.report import files, terminal
+    from keras_optim.cli import terminal
+    from keras_optim.studies.report import files
 
     paths, port = options.pop("output", []), options.pop("port", None)
     for path in paths:
@@ -77,12 +79,11 @@ def _report(options: dict[str, Any]) -> int:
 
 def _ui(options: dict[str, Any]) -> int:
     from keras_optim.studies.records.runs import Records
-    from keras_optim.studies.report import pages as study_pages
     from keras_optim.tracking import Store
     from keras_optim.tracking.store import links, server
 
     store = Store(options.get("tracking_uri"), create=False)
-    port = options.get("port") or study_pages.last_port(store)
+    port = options.get("port") or links.last_port(store.database)
     try:
         result = studies.Result(
             Records.find(store, options.get("experiment"), options.get("study"))
@@ -108,7 +109,7 @@ def _ui(options: dict[str, Any]) -> int:
         signal.signal(signal.Signals[name], signal.default_int_handler)
     try:
         with server.serve(store, port) as process:
-            study_pages.remember_port(store, port)
+            links.remember_port(store.database, port)
             print(f"{text}\nPress Ctrl-C to stop.", flush=True)
             return process.wait()
     except KeyboardInterrupt:

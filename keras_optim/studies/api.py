@@ -87,9 +87,8 @@ def _study(
         Path(options.output).mkdir(parents=True, exist_ok=True)
     store = Store(options.tracking_uri)
     place = {"tracking_uri": store.address, "experiment": store.experiment_name(options.experiment)}
-    plan.design.command = _command(options.command, place) or _code(
-        kind, source, own | given | place
-    )
+    arguments = {k: v for k, v in (own | given | place).items() if k not in _LOCAL}
+    plan.design.command = _command(options.command, place) or _code(kind, source, arguments)
     records = Records(store, store.experiment_id(place["experiment"]), plan.design)
     with _progress_bar(plan.design.title, options.progress) as progress:
         engine.run(plan, records, options, progress, deadline)
@@ -110,15 +109,13 @@ def _command(given: str | None, place: dict[str, str]) -> str | None:
 
 def _code(kind: str, problem: Problem | str, arguments: dict[str, Any]) -> str:
     source = repr(loading.absolute(problem)) if isinstance(problem, str) else "problem"
-    shown = (
-        f"{k}={recipes.text(v)}" for k, v in arguments.items() if k not in _LOCAL and v is not None
-    )
+    shown = (f"{k}={recipes.text(v)}" for k, v in arguments.items() if v is not None)
     note = "" if isinstance(problem, str) else f"# `problem` is your Problem {problem.name!r}.\n"
     return f"{note}keras_optim.studies.{kind}(problem={source}, {', '.join(shown)})"
 
 
 @contextlib.contextmanager
-def _progress_bar(title: str, is_shown: bool) -> Iterator[engine.ProgressCallback]:
+def _progress_bar(title: str, is_shown: bool) -> Iterator[engine.Progress]:
     columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
     columns += [bars.MofNCompleteColumn(), bars.TimeElapsedColumn()]
     console = rich.console.Console(stderr=True)

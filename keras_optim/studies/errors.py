@@ -2,9 +2,17 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+LIMITS = {"runs": 50_000, "arms": 100, "learning rates": 100, "settings": 1000, "workers": 256}
+LIMITS |= {"steps in a run": 5_000_000}
+
 
 class StudyError(ValueError):
     """A study can't start or be read. The message is one line that names the cause."""
+
+
+def check_limit(count: int, what: str) -> None:
+    if count > LIMITS[what]:
+        raise StudyError(f"{count:,} {what} are more than the limit of {LIMITS[what]:,} {what}.")
 
 
 def summarize(error: BaseException) -> str:

@@ -8,6 +8,7 @@ from keras_optim.studies.analysis.findings import Findings
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.records.runs import Records
 from keras_optim.studies.report import figures, files, pages, summary
+from keras_optim.tracking.store import links
 from keras_optim.tracking.store.client import Store
 
 
@@ -65,7 +66,7 @@ class Result(Findings):
 
     def links(self, port: int | None = None) -> dict[str, str]:
         """Pages in MLflow. For a local store they work while `keras-optim ui` runs."""
-        return pages.of_study(self, port or pages.last_port(self.records.store))
+        return pages.of_study(self, port or links.last_port(self.records.store.database))
 
     def figure(self) -> Any:
         """Validation and training curves, the result against the rate, and the early steps."""
@@ -89,10 +90,10 @@ class Result(Findings):
 
         The report's links are to `keras-optim ui` on `port`, by default the one that it used last.
         """
-        return files.save(self, Path(path), port or pages.last_port(self.records.store))
+        return files.save(self, Path(path), port or links.last_port(self.records.store.database))
 
     def __repr__(self) -> str:
         return summary.plain(self)
 
     def _repr_html_(self) -> str:
-        return files.fragment(self)
+        return files.html(self, "findings.html")

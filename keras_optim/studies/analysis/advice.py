@@ -17,9 +17,7 @@ class Recommendation(NamedTuple):
     others: dict[str, Comparison]
 
 
-def recommend(
-    design: Design, ranked: list[str], compare: Callable[[str, str], Comparison]
-) -> Recommendation:
+def recommend(design: Design, ranked: list[str], compare: Callable) -> Recommendation:
     """`ranked` holds the arms that have a result, the best on validation first."""
     reference = next(name for name in design.arms if name in ranked)
     better = (a for a in ranked if a != reference and compare(a, reference).outcome == "better")
@@ -41,8 +39,8 @@ def text(design: Design, found: Recommendation, table: pd.DataFrame) -> str:
     doubts = {
         "time ran out before the study ended": design.ran_out_of_time,
         "one seed can't show which arm is better": others and row.seeds < 2,
-        f"it is not shown to be better than {quoted(unsure or ' ')}": unsure and row.seeds > 1,
-        f"it ties with {quoted(equal or ' ')}": equal,
+        f"it is not shown to be better than {quoted(unsure)}": unsure and row.seeds > 1,
+        f"it ties with {quoted(equal)}": equal,
         "a rate beyond those tried may be better": row.on_edge,
     }
     if held := [doubt for doubt, holds in doubts.items() if holds]:

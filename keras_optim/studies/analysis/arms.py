@@ -31,9 +31,8 @@ class ArmRuns:
         self.own = {t: r for t, r in self.records.items() if t.setting == self.best.setting}
         self.rates = sorted({trial.learning_rate for trial in self.own})
         #: The runs that the arm's figures come from: those at its best rate and setting.
-        self.scored = {
-            t: r for t, r in self.own.items() if self.choice and t.candidate == self.best
-        }
+        chosen = design.trials(name, [self.best]) if self.choice else []
+        self.scored = {trial: self.own[trial] for trial in chosen}
         #: The run that stands for the arm in MLflow.
         self.featured = self.own.get(Trial(name, self.best.rate, 0, self.best.setting), MISSING)
         is_cut_off = len(self.rates) == 1 and not design.listed_rates(name)

@@ -10,10 +10,6 @@ from keras_optim.studies.records.runs import Record
 _CHANCE, _TRAINED = 0.03, 0.25
 
 
-def _improvement(record: Record) -> float:
-    return record.metrics.get("initial_val_loss", math.nan) - record.value("val_loss")
-
-
 def _gain_over_chance(record: Record) -> float:
     """By how much the loss is lower than when each input gets another's target."""
     gain, noise = record.value("gain_over_chance"), 0.02 * abs(record.value("val_loss"))
@@ -26,7 +22,7 @@ def outcomes(arms: list[ArmRuns], ranked: list[ArmRuns]) -> tuple[set[Trial], se
         return set(), set()
     # Where shuffled targets hardly change the loss, the untrained model stands for chance.
     is_telling = leader.mean("gain_over_chance") > 0.1 * abs(leader.mean("val_loss"))
-    gain = _gain_over_chance if is_telling else _improvement
+    gain = _gain_over_chance if is_telling else lambda record: record.improvement
     if not (most := sum(map(gain, leader.scored.values())) / len(leader.scored)) > 0:
         return set(), set()
     runs = {trial: record for arm in arms for trial, record in arm.records.items()}

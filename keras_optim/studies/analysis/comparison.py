@@ -21,7 +21,7 @@ _FINER_SEARCH = 0.25
 
 class Comparison(NamedTuple):
     #: The arm's figure minus the other's, over the seeds that both have.
-    difference: statistics.Interval = statistics.UNKNOWN
+    difference: statistics.Interval = statistics.Interval()
     outcome: str = ""
     margin: float = math.nan
     #: The seeds that would settle it, if it is inconclusive. NaN if only closer rates would.

@@ -15,13 +15,16 @@ from keras_optim.studies.errors import StudyError
 from keras_optim.studies.plan.design import RATE, Trial, rate_text
 from keras_optim.studies.records.runs import Records
 
+_LAST_COLUMNS = ["difference", "difference_low", "difference_high", "outcome", "margin", "seeds"]
+_LAST_COLUMNS += ["seeds_needed", "steps_to_target", "seconds_to_target", "seconds_per_step"]
+_LAST_COLUMNS += ["state_bytes", "lowest_working_rate", "highest_working_rate", "runs", "stopped"]
+_LAST_COLUMNS += ["diverged", "collapsed", "failed"]
+
 
 class Findings:
     """`table` has a row for each arm, `runs` one for each run, and `verdict` is the finding."""
 
-    def __init__(
-        self, records: Records, target: float | str | None = None, margin: float | None = None
-    ) -> None:
+    def __init__(self, records: Records, target: Any = None, margin: float | None = None) -> None:
         self.records, self.judging = records, records.design.judging
         self.design = design = records.design
         if isinstance(target, str) and target not in design.arms:
@@ -36,8 +39,6 @@ class Findings:
         self._ranked = [arm for arm in self.arms.values() if arm.choice]
         self._ranked.sort(key=lambda arm: self.judging.sign * arm.mean(self.judging.monitor))
         self._trained, self.collapsed = collapse.outcomes(list(self.arms.values()), self._ranked)
-
-    # The runs
 
     @functools.cached_property
     def losses(self) -> dict[str, np.ndarray]:
@@ -63,9 +64,8 @@ class Findings:
                 row |= {"state": "first steps" if trial.is_brief else record.state}
                 row |= {"collapsed": trial in self.collapsed} | {k: record.value(k) for k in keys}
                 row |= {"update_norm_peak": record.metrics.get("update_norm_peak")}
-                rows.append(
-                    row | {"run_id": record.run_id or None, "error": record.tags.get("error")}
-                )
+                row |= {"run_id": record.run_id or None, "error": record.tags.get("error")}
+                rows.append(row)
         return pd.DataFrame(rows, columns=None if rows else ["arm", "state", "collapsed"])
 
     def history(self, trial: Trial, metric: str) -> pd.Series:
@@ -114,11 +114,9 @@ class Findings:
         by_seed = {k: v for arm in self.arms.values() for k, v in arm.initial(metric).items()}
         return float(pd.Series(by_seed, dtype=float).sort_index().mean())
 
-    @functools.cached_property
+    @property
     def initial_loss(self) -> float:
         return self.initial("val_loss")
-
-    # The comparison
 
     def _compare(self, arm: str, other: str, count: int | None = None) -> comparison.Comparison:
         pair = self.arms[arm], self.arms[other]
@@ -160,14 +158,12 @@ class Findings:
 
     def _steps_to_target(self, arm: ArmRuns) -> float:
         """A run that touches the target and falls back has not reached it."""
-        sign, steps = self.judging.sign, []
+        sign, key, steps = self.judging.sign, self.judging.key, [math.inf] * len(arm.scored)
         for trial, record in arm.scored.items():
-            if sign * record.value(self.judging.key) <= sign * self.target:
-                history = self.history(trial, self.judging.key)
-                reached = history.index[sign * history <= sign * self.target]
-                steps.append(reached[0] if len(reached) else history.index[-1])
-            else:
-                steps.append(math.inf)
+            if sign * record.value(key) <= sign * self.target:
+                history = sign * self.history(trial, key)
+                reached = history.index[history <= sign * self.target]
+                steps[trial.seed] = min(reached, default=history.index[-1])
         return float(np.quantile(steps, 0.5, method="higher"))
 
     @functools.cached_property
@@ -176,23 +172,14 @@ class Findings:
         columns = ["reference", "best_rate", "best_setting", "on_edge"]
         for metric in self.metrics:
             columns += [metric, f"{metric}_low", f"{metric}_high"] if metric in judged else [metric]
-        columns += ["difference", "difference_low", "difference_high", "outcome", "margin"]
-        columns += ["seeds", "seeds_needed", "steps_to_target", "seconds_to_target"]
-        columns += [
-            "seconds_per_step",
-            "state_bytes",
-            "lowest_working_rate",
-            "highest_working_rate",
-        ]
-        columns += ["runs", "stopped", "diverged", "collapsed", "failed"]
         rows = [self._row(arm) for arm in self.arms.values()]
-        return pd.DataFrame(rows, pd.Index(list(self.arms), name="arm"), columns)
+        return pd.DataFrame(rows, pd.Index(list(self.arms), name="arm"), columns + _LAST_COLUMNS)
 
     def _row(self, arm: ArmRuns) -> dict[str, Any]:
         reference = self.design.reference(arm.name)
-        row: dict[str, Any] = {"reference": reference, "best_setting": "", "on_edge": False}
+        row: dict[str, Any] = {"reference": reference, "on_edge": arm.is_on_edge}
         row |= {"runs": sum(self.runs["arm"] == arm.name), "seeds": len(arm.scored)}
-        row |= {"collapsed": len(self.collapsed & arm.records.keys())}
+        row |= {"collapsed": len(self.collapsed & arm.records.keys()), "best_setting": ""}
         row |= {state: arm.count(state) for state in ("stopped", "diverged", "failed")}
         if not (arm.choice and arm.curve):
             has_ended = arm.records and not arm.count("failed") + arm.count("missing")
@@ -207,23 +194,14 @@ class Findings:
         steps = self._steps_to_target(arm)
         # Other work on the machine can only slow a run down, so the fastest tells the cost.
         pace = pd.Series([each.value("seconds_per_step") for each in arm.own.values()]).min()
-        row |= {
-            "best_rate": arm.best.rate,
-            "best_setting": arm.best_setting.label,
-            "on_edge": arm.is_on_edge,
-            "steps_to_target": steps,
-            "seconds_to_target": steps * pace,
-            "seconds_per_step": pace,
-            "state_bytes": arm.mean("state_bytes"),
-            "lowest_working_rate": arm.rates[low],
-            "highest_working_rate": arm.rates[high],
-        }
+        row |= {"best_rate": arm.best.rate, "best_setting": arm.best_setting.label}
+        row |= {"state_bytes": arm.mean("state_bytes"), "seconds_per_step": pace}
+        row |= {"lowest_working_rate": arm.rates[low], "highest_working_rate": arm.rates[high]}
+        row |= {"steps_to_target": steps, "seconds_to_target": steps * pace}
         if arm.name == reference:
             return row | {"outcome": "reference"}
         found = self._compare(arm.name, reference)
         return row | found._asdict() | found.difference.as_columns("difference")
-
-    # The conclusion
 
     @functools.cached_property
     def _recommendation(self) -> advice.Recommendation | None:
@@ -249,10 +227,8 @@ class Findings:
 
     def code(self, arm: str) -> str:
         """Python that makes the arm's optimizer, tuned. Empty for a study of format 1."""
-        runs = self.arms[arm]
-        return (
-            runs.best_setting.code.replace(RATE, rate_text(runs.best.rate)) if runs.choice else ""
-        )
+        code, rate = self.arms[arm].best_setting.code, self.arms[arm].best.rate
+        return code.replace(RATE, rate_text(rate)) if self.choices[arm] else ""
 
     @property
     def is_complete(self) -> bool:
@@ -266,7 +242,7 @@ class Findings:
         pairs += [(reference, name) for name, reference in pairs]
         failing = {pair: rates for pair in pairs if (rates := self.fails_where_trains(*pair))}
         edges = {name: each.edge for name, each in self.choices.items() if each and each.edge}
-        return verdict.text(self.design, self.table, edges, failing)
+        return " ".join(verdict.sentences(self.design, self.table, edges, failing))
 
     @property
     def advice(self) -> str:

@@ -16,28 +16,17 @@ MOST_SEEDS = 1000
 
 
 class Interval(NamedTuple):
-    mean: float
-    low: float
-    high: float
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
 
     def as_columns(self, name: str) -> dict[str, float]:
         return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-UNKNOWN = Interval(math.nan, math.nan, math.nan)
-
-
-def _half_width(spread: float, seeds: np.ndarray | int, error_rate: float) -> np.ndarray:
-    """Half the width of Student's confidence interval."""
-    return special.stdtrit(seeds - 1, 1 - error_rate / 2) * spread / np.sqrt(seeds)
-
-
 def estimate(values: np.ndarray) -> Interval:
-    mean = float(np.mean(values))
-    if len(values) < 2:
-        return Interval(mean, math.nan, math.nan)
-    half = float(_half_width(np.std(values, ddof=1), len(values), ERROR_RATE))
-    return Interval(mean, mean - half, mean + half)
+    """The mean over the seeds, with Student's interval."""
+    return PairedDifference(values).interval()
 
 
 def error_rate_at(seeds: int, adds_seeds: bool) -> float:
@@ -60,7 +49,7 @@ class PairedDifference(NamedTuple):
         """How far the interval would reach below and above the mean."""
         # Seeds that agree to the last example are no proof that all others would.
         spread = max(np.std(self.differences, ddof=1), self.grain / math.sqrt(6))
-        noise = _half_width(spread, seeds, self.error_rate)
+        noise = special.stdtrit(seeds - 1, 1 - self.error_rate / 2) * spread / np.sqrt(seeds)
         return [
             np.hypot(noise, finer * shortfall) + max(side * self.optimism, 0) / seeds
             for side, shortfall in zip((-1, 1), self.shortfalls, strict=True)
@@ -69,7 +58,7 @@ class PairedDifference(NamedTuple):
     def interval(self) -> Interval:
         mean, seeds = float(np.mean(self.differences)), len(self.differences)
         if seeds < 2:
-            return Interval(mean, math.nan, math.nan)
+            return Interval(mean)
         below, above = self._widths(seeds)
         return Interval(mean, mean - float(below), mean + float(above))
 
@@ -93,9 +82,5 @@ class PairedDifference(NamedTuple):
 def working_range(rises: list[float], best: int, improvement: float) -> tuple[int, int]:
     """The unbroken stretch of rates around the best that get 95% of its improvement."""
     works = np.array(rises) <= 0.05 * np.fmax(improvement, 0)
-    low = high = best
-    while low > 0 and works[low - 1]:
-        low -= 1
-    while high + 1 < len(works) and works[high + 1]:
-        high += 1
-    return low, high
+    ends = [-1, *np.flatnonzero(~works), len(works)]
+    return max(end for end in ends if end < best) + 1, min(end for end in ends if end > best) - 1

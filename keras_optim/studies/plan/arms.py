@@ -111,9 +111,7 @@ class Arm:
             keras_internals.batch_counter(follower).assign((update + 1) * per_update - 1)
             rates[update] = float(follower.learning_rate)
         if not (np.isfinite(rates).all() and rates.min() >= 0 < rates.max()):
-            raise StudyError(
-                f"The schedule of '{self.name}' must give finite rates ≥ 0, not all 0."
-            )
+            raise StudyError(f"The schedule of '{self.name}' needs finite rates ≥ 0, not all 0.")
         return rates
 
     def scheduled(self, rate: Any) -> Any:

@@ -13,11 +13,11 @@ from keras_optim import checks
 from keras_optim.interop import keras_internals
 from keras_optim.modifiers import MODIFIERS
 from keras_optim.optimizers import BY_NAME
-from keras_optim.studies.errors import StudyError
+from keras_optim.studies.errors import StudyError, check_limit
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import MEANINGS, parse_value
 
-MOST_ARMS = 100
+_NAMES = ", ".join(BY_NAME)
 
 
 def parse(text: str) -> keras.Optimizer:
@@ -25,12 +25,10 @@ def parse(text: str) -> keras.Optimizer:
     names, _, listed = text.lower().partition(":")
     *modifiers, name = map(str.strip, names.split("+"))
     if name not in BY_NAME:
-        advice = (
-            f"Choose from {', '.join(BY_NAME)}. A modifier goes before it, as in lookahead+adamw."
-        )
-        raise StudyError(f"There is no optimizer '{name}'. {advice}")
-    for unknown in (each for each in modifiers if each not in MODIFIERS):
-        raise StudyError(f"There is no modifier '{unknown}'. Choose from {', '.join(MODIFIERS)}.")
+        advice = "A modifier goes before it, as in lookahead+adamw."
+        raise StudyError(f"There is no optimizer '{name}'. Choose from {_NAMES}. {advice}")
+    if wrong := [each for each in modifiers if each not in MODIFIERS]:
+        raise StudyError(f"There is no modifier '{wrong[0]}'. Choose from {', '.join(MODIFIERS)}.")
     options: dict[str, Any] = {}
     for item in filter(str.strip, listed.split(",")):
         key, equals, value = map(str.strip, item.partition("="))
@@ -120,10 +118,9 @@ def correction_modes(steps: int, optimizer: Any, modes: Any, controls: bool) -> 
 
 def sweep(arms: list[Arm], settings: Mapping[str, Sequence[Any]], grouped: bool) -> list[Arm]:
     """Every arm under every combination of `beta_1`, `beta_2`, `schedule` and `warmup`."""
-    for key in (key for key in settings if not any(arm.has(key) for arm in arms)):
-        raise StudyError(f"None of these optimizers has a `{key}`.")
-    if len(arms) * math.prod(map(len, settings.values())) > MOST_ARMS:
-        raise StudyError(f"That is more than the limit of {MOST_ARMS} arms. Sweep fewer settings.")
+    if unknown := [key for key in settings if not any(arm.has(key) for arm in arms)]:
+        raise StudyError(f"None of these optimizers has a `{unknown[0]}`.")
+    check_limit(len(arms) * math.prod(map(len, settings.values())), "arms")
     swept = {}
     for *values, (index, arm) in itertools.product(*settings.values(), enumerate(arms)):
         chosen = {key: value for key, value in zip(settings, values, strict=True) if arm.has(key)}

@@ -54,10 +54,8 @@ def as_arrays(source: Any, what: str) -> Any:
 
 
 def _convert(part: Any, what: str) -> Any:
-    if part is None:
-        return None
-    if isinstance(part, dict):
-        return {key: _convert(value, what) for key, value in part.items()}
+    if part is None or isinstance(part, dict):
+        return part and {key: _convert(value, what) for key, value in part.items()}
     if isinstance(part, list | tuple) and part:
         if all(getattr(each, "ndim", 0) for each in part):
             return type(part)(_convert(each, what) for each in part)

@@ -191,20 +191,15 @@ class Design:
         return Trial(arm, rate, 0, is_brief=Candidate(0, rate) not in self.arms[arm].tried)
 
     def name_of(self, trial: Trial) -> str:
-        words = (trial.arm, self.setting(trial).label, rate_text(trial.learning_rate))
-        return " ".join(
-            filter(None, (*words, "first steps" if trial.is_brief else f"s{trial.seed}"))
-        )
+        ending = "first steps" if trial.is_brief else f"s{trial.seed}"
+        words = (trial.arm, self.setting(trial).label, rate_text(trial.learning_rate), ending)
+        return " ".join(filter(None, words))
 
     def as_data(self) -> dict[str, Any]:
         def entry(arm: ArmDesign) -> dict[str, Any]:
             settings = [{k: v for k, v in vars(x).items() if k != "given"} for x in arm.settings]
             tried = [[*candidate, seeds] for candidate, seeds in sorted(arm.tried.items())]
-            return vars(arm) | {
-                "settings": settings,
-                "tried": tried,
-                "stopped": sorted(arm.stopped),
-            }
+            return dict(vars(arm), settings=settings, tried=tried, stopped=sorted(arm.stopped))
 
         arms = {name: entry(arm) for name, arm in self.arms.items()}
         probe = [loss if math.isfinite(loss) else None for loss in self.probe]

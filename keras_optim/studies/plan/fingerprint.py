@@ -33,6 +33,8 @@ _LIBRARIES = (sysconfig.get_paths()["stdlib"], os.path.dirname(keras_optim.__fil
 #: These libraries keep a pipeline's stages in private attributes, beside what matches the pattern.
 _PIPELINES = ("tensorflow.python.data.", "torch.utils.data.", "grain.")
 _BOOKKEEPING = re.compile("seed|graph|variant|_function$|iterator|metadata|_self_|options|^_name$")
+#: A seed generator's state is among the model's variables, and the others don't affect a result.
+_IGNORED = keras.random.SeedGenerator | logging.Logger | io.IOBase | threading.Thread
 
 
 def of(*parts: Any, reads_files: bool = False) -> str:
@@ -65,9 +67,8 @@ def of_problem(problem: Problem) -> str:
     """A hash of the problem without its model, which only the training process builds."""
     data = problem.sources.values()
     given = [(x.given, x.is_function and x.open(0), x.steps, x.batch_size) for x in data]
-    return of(
-        of(given, reads_files=True), problem.name, problem.class_weight, problem.new_callbacks()
-    )
+    data_hash = of(given, reads_files=True)
+    return of(data_hash, problem.name, problem.class_weight, problem.new_callbacks())
 
 
 def of_model(model: keras.Model, compile_arguments: dict[str, Any]) -> str:
@@ -157,10 +158,8 @@ def _parts_of_layer(layer: keras.Operation) -> Any:
 
 def _state_of(value: Any) -> Any:
     state = getattr(value, "__dict__", {})
-    if isinstance(
-        value, keras.random.SeedGenerator | logging.Logger | io.IOBase | threading.Thread
-    ):
-        return None  # A generator's state is among the model's variables. The others don't matter.
+    if isinstance(value, _IGNORED):
+        return None
     if isinstance(value, keras.Metric | keras.Loss):
         return {k: v for k, v in state.items() if k not in ("name", "_tracker")}
     if type(value).__module__.startswith(_PIPELINES):
@@ -176,16 +175,13 @@ def _state_of(value: Any) -> Any:
 
 def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
     """A library's attributes without its caches, which are private and hold its own objects."""
+    return {name: each for name, each in attributes.items() if name[:1] != "_" or _is_setting(each)}
 
-    def is_setting(item: Any) -> bool:
-        return isinstance(item, int | float | keras.Layer | keras.Regularizer) or not _is_installed(
-            item
-        )
 
-    def items(value: Any) -> list[Any]:
-        return keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
-
-    return {k: v for k, v in attributes.items() if k[:1] != "_" or all(map(is_setting, items(v)))}
+def _is_setting(value: Any) -> bool:
+    items = keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
+    kinds = int | float | keras.Layer | keras.Regularizer
+    return all(isinstance(item, kinds) or not _is_installed(item) for item in items)
 
 
 def _file_version(path: Any) -> tuple[float, ...] | None:

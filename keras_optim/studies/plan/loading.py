@@ -26,14 +26,13 @@ BUILT_IN = {
 def problem_from(source: Problem | str) -> Problem:
     if isinstance(source, Problem):
         return source
-    text = str(source).strip()
+    text = str(source).strip().removesuffix("()")
     place, _, name = BUILT_IN.get(text.lower().replace("_", "-"), text).rpartition(":")
-    if not place or not name.removesuffix("()").isidentifier():
+    if not place or not name.isidentifier():
         raise StudyError(
             f"There is no problem '{source}'. Choose {', '.join(BUILT_IN)}, or give your own as "
             "path/to/file.py:function or package.module:function."
         )
-    name = name.removesuffix("()")
     keras.utils.set_random_seed(0)  # So that an unseeded split is the same when the study resumes.
     with blaming(f"Loading '{place}'"):
         namespace = _namespace(place)

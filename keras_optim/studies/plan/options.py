@@ -1,25 +1,22 @@
 """The keyword arguments of a study, and the plan that they lead to."""
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_optim import checks
-from keras_optim.studies.errors import StudyError
+from keras_optim.studies.errors import StudyError, check_limit
 from keras_optim.studies.plan import contenders, recipes, settings
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import DEFAULTS, LOOKS, MEANINGS, ArmDesign, Design, Judging
-from keras_optim.studies.plan.plan import MOST_RUNS, Plan, check_run
+from keras_optim.studies.plan.plan import Plan
 from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.plan.settings import as_list
-
-MOST_SETTINGS = 1000
-RANGE_BUDGET = 30
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -84,8 +81,7 @@ class Options:
     command: str | None = None
 
     def __post_init__(self) -> None:
-        if checks.integer("workers", self.workers) > 256:
-            raise StudyError(f"{self.workers} workers are more than the limit of 256.")
+        check_limit(checks.integer("workers", self.workers), "workers")
         if self.ray is not None and self.workers > 1:
             raise StudyError("Give `workers` or `ray`, not both.")
         if self.gpus_per_run is not None and self.ray is None:
@@ -102,22 +98,20 @@ def planned(kind: str, problem: Problem, make_arms: Callable, options: Options) 
     rates = _rates(options.learning_rates)
     extend = checks.integer("extend", options.extend, at_least=0) if len(rates) > 1 else 0
     epochs = problem.epochs if options.epochs is None else checks.integer("epochs", options.epochs)
-    steps = epochs * problem.steps_per_epoch
-    check_run(len(rates) + 2 * extend, steps)
+    check_limit(steps := epochs * problem.steps_per_epoch, "steps in a run")
     arms, spaces = _arms(kind, make_arms(steps), problem, options)
     has_range = any(math.isinf(settings.size(space)) for space in spaces.values())
-    budget = (RANGE_BUDGET if has_range else 12) if options.budget is None else options.budget
-    if checks.integer("budget", budget) > MOST_SETTINGS:
-        raise StudyError(f"A budget of {budget:,} is more than the limit of {MOST_SETTINGS:,}.")
+    budget = (30 if has_range else 12) if options.budget is None else options.budget
+    check_limit(checks.integer("budget", budget), "settings")
     first, *others = arms.values()
     if not others:
-        arms = {
-            DEFAULTS: dataclasses.replace(first, name=DEFAULTS, meaning=MEANINGS[DEFAULTS])
-        } | arms
+        given = dataclasses.replace(first, name=DEFAULTS, meaning=MEANINGS[DEFAULTS])
+        arms = {DEFAULTS: given} | arms
         spaces = {DEFAULTS: {"learning_rate": first.given_rate}} | spaces
     entries = {}
     for name, arm in arms.items():
-        check_run(len(own_rates := _rates(spaces[name].pop("learning_rate", None))), steps)
+        own_rates = _rates(spaces[name].pop("learning_rate", None))
+        check_limit(len(own_rates) or len(rates) + 2 * extend, "learning rates")
         entries[name] = ArmDesign([], arm.group, arm.meaning, recipes.stored(arm), own_rates)
 
     algorithm = first.parameters["optimizer"]
@@ -141,12 +135,9 @@ def planned(kind: str, problem: Problem, make_arms: Callable, options: Options) 
     )
     # A keyword of `build_model` without a default takes the first value that is tried.
     [tuned] = settings.first(spaces[list(arms)[-1]], 0, {})
-    required = {
-        k: v for k, v in tuned.items() if problem.keywords.get(k) is inspect.Parameter.empty
-    }
+    required = {k: v for k, v in tuned.items() if problem.keywords.get(k) is Parameter.empty}
     plan = Plan(design, problem.changed(required), arms, spaces, budget)
-    if plan.runs > MOST_RUNS:
-        raise StudyError(f"{plan.runs:,} runs are more than the limit of {MOST_RUNS:,} runs.")
+    check_limit(plan.runs, "runs")
     for name, arm in arms.items():
         own = arm.config | {"schedule": arm.schedule, "warmup": arm.warmup}
         for values in settings.first(spaces[name], budget, plan.problem.keywords | own):

@@ -5,36 +5,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_optim.interop import retuning
-from keras_optim.studies.errors import StudyError
+from keras_optim.studies.errors import check_limit
 from keras_optim.studies.plan import fingerprint, recipes, search, settings
 from keras_optim.studies.plan.arms import Arm
 from keras_optim.studies.plan.design import Design, Setting
 from keras_optim.studies.plan.problem import Problem
 from keras_optim.studies.plan.ranges import Range
 
-MOST_RUNS, MOST_RATES, MOST_STEPS = 50_000, 100, 5_000_000
 _PLAIN = str | int | float | None
-
-
-def check_run(rates: int, steps: int) -> None:
-    if rates > MOST_RATES:
-        raise StudyError(f"{rates} learning rates are more than the limit of {MOST_RATES}.")
-    if steps > MOST_STEPS:
-        raise StudyError(f"A run of {steps:,} steps is more than the limit of {MOST_STEPS:,}.")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """A `design` of arms × settings × rates × seeds on one problem. `dry_run=True` returns one.
-
-    Attributes:
-        arms: Each arm as it was given.
-        spaces: What is tuned within each arm, in at most `budget` settings.
-    """
+    """Arms × settings × rates × seeds on one problem. `dry_run=True` returns one."""
 
     design: Design
     problem: Problem
     arms: dict[str, Arm]
+    #: What is tuned within each arm, in at most `budget` settings.
     spaces: dict[str, settings.Space]
     budget: int
 
@@ -48,7 +36,7 @@ class Plan:
         if "batch_size" not in changes:
             return arm
         steps = self.design.epochs * self.problem.changed(changes).steps_per_epoch
-        check_run(0, steps)
+        check_limit(steps, "steps in a run")
         return dataclasses.replace(arm, steps=steps)
 
     def add_setting(self, name: str, values: dict[str, Any]) -> int:
@@ -82,16 +70,15 @@ class Plan:
     def _setting_count(self, arm: str) -> int:
         return int(min(settings.size(self.spaces[arm]), self.budget))
 
-    def runs_of(self, arm: str) -> int:
-        count, seeds = self._setting_count(arm), self.design.first_seeds
-        if rates := self.design.listed_rates(arm):
-            return count * len(rates) * seeds
-        return search.expected_runs(count, seeds, self.is_sampled(arm))
-
     @property
     def runs(self) -> int:
         """How many runs there are, unless seeds are added or a best rate lies far out."""
-        return sum(map(self.runs_of, self.arms))
+        total, seeds = 0, self.design.first_seeds
+        for arm in self.arms:
+            count, rates = self._setting_count(arm), len(self.design.listed_rates(arm))
+            searched = search.expected_runs(count, seeds, self.is_sampled(arm))
+            total += count * rates * seeds if rates else searched
+        return total
 
     def __repr__(self) -> str:
         design, seeds = self.design, self.design.first_seeds

@@ -74,14 +74,15 @@ class Problem:
         )
         self.epochs = checks.integer("epochs", epochs)
         self.jit_compile = checks.one_of("jit_compile", jit_compile, ("auto", True, False))
-        self.class_weight = _checked_class_weight(class_weight)
+        with blaming("`class_weight`, a dict from the numbers of classes to weights,"):
+            pairs = () if class_weight is None else class_weight.items()
+            self.class_weight = {int(str(k)): checks.real("class_weight", v) for k, v in pairs}
         self.sources = {"train": sources.Source(train, "train", steps_per_epoch)}
         self.sources["validation"] = sources.Source(validation, "validation", validation_steps)
         if test is not None:
             self.sources["test"] = sources.Source(test, "test", validation_steps)
         self.batch_size = self._settle_batch_size(batch_size, list(self.sources.values()))
-        lengths = {what: each.length(each.open(0)) for what, each in self.sources.items()}
-        self.steps_per_epoch = lengths["train"]
+        self.steps_per_epoch, *_ = [each.length() for each in self.sources.values()]
 
     @property
     def train(self) -> Any:
@@ -112,7 +113,7 @@ class Problem:
             other.batch_size = other._settle_batch_size(size, [train])  # noqa: SLF001
             # An epoch keeps its number of rows, so that every batch size sees as much data.
             train.steps = train.steps and -(-train.steps * self.batch_size // other.batch_size)
-            other.steps_per_epoch = train.length(train.open(0))
+            other.steps_per_epoch = train.length()
         return other
 
     def _settle_batch_size(self, asked: int | str | None, to_cut: list[sources.Source]) -> int:
@@ -163,11 +164,3 @@ def preprocess_of(model: keras.Model) -> sources.Preprocess:
     """What a keras-hub task's own `fit` applies to each batch."""
     is_unused = getattr(model, "preprocessor", True) is None
     return None if is_unused else getattr(model, "preprocess_samples", None)
-
-
-def _checked_class_weight(given: Any) -> dict[int, float] | None:
-    if given is None:
-        return None
-    if not hasattr(given, "items") or not all(str(key).isdigit() for key, _ in given.items()):
-        raise StudyError("`class_weight` must be a dict from the numbers of classes to weights.")
-    return {int(key): checks.real("class_weight", weight) for key, weight in given.items()}

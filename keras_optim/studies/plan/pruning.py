@@ -9,10 +9,7 @@ LAG = 4
 
 
 def limits(best_run: np.ndarray, has_constant_rate: bool) -> list[float]:
-    """For each epoch, the score that a run must have beaten by then. Lower is better.
-
-    `best_run` holds the best run's score after each of its epochs.
-    """
+    """For each epoch, the score that a run must have beaten by then, given the best run's."""
     epochs, lowest = len(best_run), np.minimum.accumulate(best_run)
     # If the best run overfits, a slower one may well end better.
     if not np.isfinite(best_run).all() or best_run[-1] > best_run[epochs // 3]:

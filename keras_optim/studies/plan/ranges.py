@@ -53,5 +53,5 @@ def between(low: float, high: float) -> Range:
         raise StudyError(f"A range needs two finite numbers, not {low!r} and {high!r}.")
     if low >= high:
         raise StudyError(f"A range goes from low to high, but {low:g} is not below {high:g}.")
-    ends = [int(end) if isinstance(end, numbers.Integral) else float(end) for end in (low, high)]
-    return Range(ends[0], ends[1])
+    low, high = (int(x) if isinstance(x, numbers.Integral) else float(x) for x in (low, high))
+    return Range(low, high)

@@ -76,9 +76,8 @@ def text(value: Any) -> str:
             return f"[{', '.join(map(text, value))}]"
         case _Schedule():
             with contextlib.suppress(NotImplementedError):
-                return _call(
-                    type(value), {k: v for k, v in value.get_config().items() if k != "name"}
-                )
+                options = {k: v for k, v in value.get_config().items() if k != "name"}
+                return _call(type(value), options)
     if callable(value):
         return name if (name := getattr(value, "__name__", "")).isidentifier() else "your_schedule"
     return repr(value.item() if isinstance(value, np.generic) else value)

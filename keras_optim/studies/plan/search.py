@@ -42,6 +42,10 @@ class SearchState:
     stopped: set[Candidate] = dataclasses.field(default_factory=set)
     #: Whether the time that is left is needed to train the best candidate with more seeds.
     is_hurried: bool = False
+    #: Whether the study has a time limit, and so may be cut short.
+    is_timed: bool = False
+    #: Draws further settings, if the budget does not cover them all.
+    sampler: Any = None
 
     def score(self, candidate: Candidate, seeds: int | None = None) -> float:
         """The mean of the first seeds, or infinite if any run at this candidate was lost."""
@@ -51,30 +55,18 @@ class SearchState:
 
 def together(searches: Iterable[Iterator[dict]]) -> Iterator[dict]:
     """Several searches in step, so that their runs can train at the same time."""
-    empty: dict = {}
-    for requests in itertools.zip_longest(*searches, fillvalue=empty):
-        yield {key: value for request in requests for key, value in request.items()}
+    for requests in itertools.zip_longest(*searches):
+        yield {key: value for request in filter(None, requests) for key, value in request.items()}
 
 
-def listed(
-    state: SearchState,
-    settings: int,
-    seeds: int,
-    rates: list[float],
-    extend: int,
-    sampler: Any = None,
-    seed_by_seed: bool = False,
-) -> Search:
-    """Every seed at every rate, and at up to `extend` more past an end that holds the best.
-
-    `seed_by_seed` trains the best candidates first, in case the search is cut short.
-    """
+def listed(state: SearchState, settings: int, seeds: int, rates: list, extend: int) -> Search:
+    """Every seed at every rate, and at up to `extend` more past an end that holds the best."""
     candidates = [Candidate(setting, rate) for setting in range(settings) for rate in rates]
-    for count in range(1, seeds) if seed_by_seed else ():
+    for count in range(1, seeds) if state.is_timed else ():  # The best go first, seed by seed.
         yield dict.fromkeys(candidates, count)
         candidates.sort(key=state.score)
     yield dict.fromkeys(candidates, seeds)
-    while sampler and (drawn := sampler.ask(None)):
+    while (sampler := state.sampler) and (drawn := sampler.ask(None)):
         yield {Candidate(each.setting, rate): seeds for each in drawn for rate in rates}
         sampler.tell(lambda each: min(state.score(each._replace(rate=r)) for r in rates))
     while extend:
@@ -105,13 +97,11 @@ def expected_runs(settings: int, seeds: int, is_sampled: bool) -> int:
     return search_seeds * candidates + _FINALISTS * (seeds - search_seeds)
 
 
-def adaptive(
-    state: SearchState, settings: int, seeds: int, start: float, sampler: Any = None
-) -> Search:
+def adaptive(state: SearchState, settings: int, seeds: int, start: float) -> Search:
     """A few seeds bracket the best rate and close in on it. Then all seeds run the finalists."""
     search_seeds, rates = _effort(seeds)
     rate_search = _RateSearch(state, search_seeds)
-    for request in rate_search.explore(settings, start, rates, sampler):
+    for request in rate_search.explore(settings, start, rates):
         yield request
         # More seeds at a rate that may be far from the best would settle nothing.
         if state.is_hurried and rate_search.is_bracketed():
@@ -164,9 +154,8 @@ def add_seeds(state: SearchState, seeds: int, adds_rates: bool) -> Search:
     for _ in range(_MORE_RATES if adds_rates and not state.is_hurried else 0):
         curve = tuning.RateCurve.around(rate_search.ranked(best.setting)[0], state.scores)
         # Closer to a cliff than this, some seed would fall off it.
-        if curve.shortfall <= noise / 2 or (
-            curve.has_cliff and curve.gap(curve.best, 1) < _AT_CLIFF
-        ):
+        is_at_cliff = curve.has_cliff and curve.gap(curve.best, 1) < _AT_CLIFF
+        if is_at_cliff or curve.shortfall <= noise / 2:
             break
         yield from rate_search.refine(best.setting, len(curve.rates) + 1, is_fine=True)
     rivals = close_by(sorted(state.scores), 2 * noise)
@@ -204,7 +193,8 @@ class _RateSearch:
         curve = tuning.RateCurve.around(self.ranked()[0], self._state.scores)
         return 0 < curve.best < len(curve.rates) - 1
 
-    def explore(self, settings: int, start: float, rates: int, sampler: Any) -> Search:
+    def explore(self, settings: int, start: float, rates: int) -> Search:
+        sampler = self._state.sampler
         yield from self.bracket(Candidate(0, start), 10)
         if settings > 1 or sampler:
             yield from self.refine(0, at_least=0)
@@ -231,11 +221,10 @@ class _RateSearch:
             best, is_lost = ranked[0], math.isinf(self.score(ranked[0]))
             # Among runs at chance, which one is best says nothing about where to look.
             is_blind = self._state.learned.isdisjoint(ranked)
+            looks_higher = is_blind and high < _BLIND_REACH and math.isfinite(self.score(at(high)))
             if is_blind and low > -_BLIND_REACH:
                 low = step = low - 1
-            elif (is_blind and high < _BLIND_REACH and math.isfinite(self.score(at(high)))) or (
-                best == at(high) and high < REACH and not is_lost
-            ):
+            elif looks_higher or (best == at(high) and high < REACH and not is_lost):
                 high = step = high + 1
             elif best == at(low) and low > -REACH:
                 low = step = low - 1

@@ -1,5 +1,6 @@
 """The settings that are tuned within each arm."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -19,10 +20,8 @@ _ALIASES = {"schedules": "schedule", "learning_rates": "learning_rate", "lr": "l
 
 def as_list(name: str, value: Any) -> list[Any]:
     """One value or several, without repeats, and as Python's own numbers."""
-    is_single = isinstance(value, str) or not isinstance(value, Iterable)
-    values = [
-        v.item() if isinstance(v, np.generic) else v for v in ([value] if is_single else value)
-    ]
+    given = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    values = [each.item() if isinstance(each, np.generic) else each for each in given]
     if not values:
         raise StudyError(f"`{name}` is empty.")
     if any(isinstance(each, Range) for each in values):
@@ -46,24 +45,20 @@ def spaces(arms: list[Arm], keywords: Mapping[str, Any], tune: Any) -> dict[str,
                 who = f"'{key}' has no" if is_for_one else "None of these optimizers has a"
                 raise StudyError(f"{who} `{option}` to tune, and `build_model` takes none.")
             for arm in able:
-                found[arm.name][option] = (
-                    values.suiting(option, _is_whole(arm, option, values, keywords))
-                    if isinstance(values, Range)
-                    else as_list(option, values)
-                )
+                found[arm.name][option] = _values(arm, option, values, keywords)
     return found
 
 
-def _is_whole(arm: Arm, option: str, values: Range, keywords: Mapping[str, Any]) -> bool:
-    if not (isinstance(values.low, int) and isinstance(values.high, int)):
-        return False
-    if not arm.has(option):
-        return not isinstance(keywords[option], float)
-    try:
-        arm.with_options(**{option: values.low + 0.5})
-    except ValueError:
-        return True
-    return False
+def _values(arm: Arm, option: str, given: Any, keywords: Mapping[str, Any]) -> Any:
+    """A list, or a range on the option's scale. It is whole if the option refuses a fraction."""
+    if not isinstance(given, Range):
+        return as_list(option, given)
+    is_whole = isinstance(given.low, int) and isinstance(given.high, int)
+    if is_whole and arm.has(option):
+        with contextlib.suppress(ValueError):
+            arm.with_options(**{option: given.low + 0.5})
+            is_whole = False
+    return given.suiting(option, is_whole and not isinstance(keywords.get(option), float))
 
 
 def _named(arms: list[Arm], name: str) -> list[Arm]:

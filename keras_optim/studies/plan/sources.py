@@ -42,9 +42,8 @@ def is_tf_data(source: Any) -> bool:
 
 def is_stream(source: Any) -> bool:
     is_array = isinstance(source, tuple | list | Mapping | str) or hasattr(source, "shape")
-    return isinstance(source, keras.utils.PyDataset) or (
-        isinstance(source, Iterable) and not is_array
-    )
+    is_dataset = isinstance(source, keras.utils.PyDataset)
+    return is_dataset or (isinstance(source, Iterable) and not is_array)
 
 
 class Source:
@@ -70,30 +69,19 @@ class Source:
             source = source if is_stream(source) else data.as_arrays(source, self.what)
         return source.rebatch(self.batch_size) if self.batch_size and is_tf_data(source) else source
 
-    def length(self, source: Any) -> int:
+    def length(self) -> int:
         """The batches in an epoch. A stream that doesn't know is read once."""
         if self.steps:
             return self.steps
-        if not is_stream(source):
+        if not is_stream(source := self.open(0)):
             return -(-data.row_count(source) // (self.batch_size or 1))
-        count = self._stated_length(source)
-        if count is None:
+        if (count := _stated_length(source)) is None:
             with blaming(f"Reading `{self.what}`"):
                 count = sum(1 for _ in itertools.islice(source, MOST_COUNTED + 1))
             count = _TF_ENDLESS if count > MOST_COUNTED else count
         if count == _TF_ENDLESS:
             raise StudyError(f"`{self.what}` never ends. Limit it with `{self._option}`.")
         return count
-
-    @staticmethod
-    def _stated_length(source: Any) -> int | None:
-        if isinstance(source, keras.utils.PyDataset):
-            return _TF_ENDLESS if source.num_batches is None else int(source.num_batches)
-        if is_tf_data(source):
-            return count if (count := int(source.cardinality())) >= _TF_ENDLESS else None
-        with contextlib.suppress(TypeError):
-            return len(source)
-        return None
 
     def sample(self, count: int, preprocess: Preprocess = None) -> list[Any]:
         """The first batches under seed 0."""
@@ -145,6 +133,16 @@ class Source:
                 yield data.map_arrays(lambda array, rows=rows: array[rows], source)
 
 
+def _stated_length(source: Any) -> int | None:
+    if isinstance(source, keras.utils.PyDataset):
+        return _TF_ENDLESS if source.num_batches is None else int(source.num_batches)
+    if is_tf_data(source):
+        return count if (count := int(source.cardinality())) >= _TF_ENDLESS else None
+    with contextlib.suppress(TypeError):
+        return len(source)
+    return None
+
+
 def _packed(batches: Iterable[Any], preprocess: Preprocess = None) -> Batches:
     for batch in batches:
         parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
@@ -159,22 +157,15 @@ def _mapped(dataset: Any, preprocess: Preprocess) -> Any:
 
 def _passes_of_tf_data(dataset: Any) -> Iterator[Iterator[Any]]:
     """Read all passes from one iterator, since each new one would repeat the augmentation."""
-    if (length := int(dataset.cardinality())) > 0:
-        batches = iter(dataset.repeat())
-        while True:
-            yield itertools.islice(batches, length)
-    numbered = iter(dataset.enumerate().repeat())
-    coming = next(numbered, None)
+    turn = 0
 
-    def one_pass() -> Iterator[Any]:
-        nonlocal coming
-        while coming is not None:
-            yield coming[1]
-            if (coming := next(numbered, None)) is not None and int(coming[0]) == 0:
-                return
+    def turn_of(pair: tuple[Any, Any]) -> int:
+        nonlocal turn
+        return (turn := turn + (int(pair[0]) == 0))
 
-    while True:
-        yield one_pass()
+    for _, pairs in itertools.groupby(dataset.enumerate().repeat(), turn_of):
+        yield (batch for _, batch in pairs)
+    yield iter(())  # The data has run dry, which the reader reports.
 
 
 def _text_as_list(array: Any) -> Any:

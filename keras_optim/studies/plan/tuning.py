@@ -32,10 +32,7 @@ class Choice(NamedTuple):
 
 
 def choose(scores: Scores) -> Choice | None:
-    """The best of the candidates with the most seeds.
-
-    A candidate that lost any run is never chosen.
-    """
+    """The best of the candidates with the most seeds. One that lost any run is never chosen."""
     whole = [candidate for candidate in sorted(scores) if np.isfinite(scores[candidate]).all()]
     if not whole:
         return None

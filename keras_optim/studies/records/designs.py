@@ -2,6 +2,7 @@
 
 import base64
 import json
+import textwrap
 import time
 import zlib
 from collections.abc import Mapping
@@ -49,12 +50,9 @@ def list_format_1(design: Design, arm: str, found: set[float]) -> None:
 
 def find(store: Store, experiment: str | None, study: str | None) -> tuple[str, Design]:
     """The experiment and design of the study whose ID starts so, or else of the latest."""
-    found = [
-        (head, each)
-        for each in store.search(store.client.search_experiments)
-        if experiment in (None, each.name)
-        for head in _heads(each.tags, (study or "").strip().lower())
-    ]
+    prefix, search = (study or "").strip().lower(), store.client.search_experiments
+    named = (each for each in store.search(search) if experiment in (None, each.name))
+    found = [(head, each) for each in named for head in _heads(each.tags, prefix)]
     if not found:
         which = f"study '{study}'" if study else "study"
         where = f"experiment '{experiment}' of " if experiment else ""
@@ -79,17 +77,14 @@ def save(store: Store, experiment_id: str, design: Design) -> None:
     The parts go to the tags that the stored head does not list, so a reader sees no mix.
     """
     packed = base64.b64encode(zlib.compress(json.dumps(design.as_data()).encode())).decode()
-    length = store.limits.characters
     with store.guarded():
         stored = store.client.get_experiment(experiment_id).tags
         earlier = _heads(stored, design.study)
         if earlier and not design.is_complete and _design(earlier[0], stored).is_complete:
             return
         side = "b" if earlier and earlier[0]["parts"][0].endswith(".a0") else "a"
-        tags = {
-            f"{_PART_TAG}{design.study}.{side}{number}": packed[start : start + length]
-            for number, start in enumerate(range(0, len(packed), length))
-        }
+        parts = enumerate(textwrap.wrap(packed, store.limits.characters))
+        tags = {f"{_PART_TAG}{design.study}.{side}{number}": part for number, part in parts}
         head = {"format_version": FORMAT_VERSION, "started": time.time(), "parts": list(tags)}
         head |= {"work": design.work, "design": {"study": design.study}}
         for key, value in (tags | {_HEAD_TAG + design.study: json.dumps(head)}).items():

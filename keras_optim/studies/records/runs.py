@@ -79,12 +79,14 @@ class Record(NamedTuple):
         return judging.sign * self.value(judging.key) + tie
 
     @property
+    def improvement(self) -> float:
+        return self.metrics.get("initial_val_loss", math.nan) - self.value("val_loss")
+
+    @property
     def has_learned(self) -> bool:
         """Whether it does clearly better than untrained, and than chance where that is known."""
-        loss = self.value("val_loss")
-        improvement = self.metrics.get("initial_val_loss", math.nan) - loss
         gain = self.metrics.get("gain_over_chance", math.inf)
-        return improvement > 0.01 * abs(loss) < gain
+        return self.improvement > 0.01 * abs(self.value("val_loss")) < gain
 
 
 def _machine() -> str:
@@ -100,7 +102,7 @@ class Records:
         self._open: dict[Trial, tuple[str, int]] = {}
         #: The stored runs by their setting's key, their rate and their seed, the newest first.
         self._stored: dict[tuple[str, float, int], list[Record]] = {}
-        self.history = functools.cache(self._history)
+        self.history = functools.cache(lambda *key: pd.Series(store.history(*key), dtype=float))
 
     @classmethod
     def find(cls, store: Store, experiment: str | None, study: str | None) -> "Records":
@@ -145,9 +147,7 @@ class Records:
     def abandon(self) -> None:
         """Mark the runs that were training when the study stopped."""
         for run_id, _ in self._open.values():
-            for batch in cut(self.store.limits, run_id, status="KILLED"):
-                self.store.send(batch)
-        self._open.clear()
+            self.store.send(Batch(run_id, end=("KILLED", round(1000 * time.time()))))
 
     def refresh(self) -> None:
         setup, self._stored = self.design.setup, {}
@@ -165,9 +165,8 @@ class Records:
         design, found = self.design, {}
         for arm, entry in design.arms.items():
             if not design.setup:
-                designs.list_format_1(
-                    design, arm, {key[1] for key in self._stored if key[0] == arm}
-                )
+                rates = {rate for key, rate, _ in self._stored if key == arm}
+                designs.list_format_1(design, arm, rates)
             for trial in (*design.trials(arm), design.step_size_trial(arm)):
                 is_stopped = trial.candidate in entry.stopped
                 for record in self._stored.get(self._key(trial), ()):
@@ -198,9 +197,6 @@ class Records:
     def tag(self, run_id: str, tags: Mapping[str, str]) -> None:
         for batch in cut(self.store.limits, run_id, tags=tags):
             self.store.send(batch, retry=True)
-
-    def _history(self, run_id: str, key: str) -> pd.Series:
-        return pd.Series(self.store.history(run_id, key), dtype=float)
 
     def scores(self, record: Record) -> list[float]:
         """A run's `RunReport.scores`, also if it was trained earlier."""

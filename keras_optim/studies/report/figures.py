@@ -1,6 +1,6 @@
 """A study's figures: four panels for each group of arms."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,24 +15,13 @@ from keras_optim.studies.plan.design import rate_text
 from keras_optim.studies.report import colours
 from keras_optim.tracking.sampling import EARLY_UPDATES
 
-STYLE: Any = {
-    "axes.grid": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 11,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-}
+STYLE: Any = {"axes.grid": True, "grid.alpha": 0.25, "legend.frameon": False}
+STYLE |= {"axes.spines.right": False, "axes.spines.top": False}
+STYLE |= {"axes.titlelocation": "left", "axes.titlesize": 11}
 _OWN_STYLE = {**STYLE, "text.parse_math": False}  # Names are the user's text.
 _DASHES = ("-", "--", ":", "-.")
-_MARKS = {
-    "diverged": ("x", "×"),
-    "collapsed": ("v", "▼"),
-    "failed": ("s", "■"),
-    "stopped": ("_", "–"),
-    "off the scale": ("+", "+"),
-}
+#: For each way to lose a rate: Matplotlib's marker, and the same as a character for the key.
+_MARKS = {"diverged": "x×", "collapsed": "v▼", "failed": "s■", "stopped": "_–", "off scale": "++"}
 
 #: Each arm's colour and kind of line.
 Looks = dict[str, dict[str, Any]]
@@ -97,19 +86,15 @@ def _fit_y(axes: Axes, low: float, high: float, room: tuple[float, ...] = (0.05,
         axes.set_ylim(low - room[0] * (high - low), high + room[1] * (high - low))
 
 
-def _draw_curves(
-    axes: Axes, curves: dict[str, pd.DataFrame], looks: Looks, skip: float = 0
-) -> None:
-    """Means over seeds, between the lowest and the highest.
-
-    The first `skip` of each curve may leave the panel, so that the ends can be told apart.
-    """
+def _draw_curves(axes: Axes, curves: dict[str, Any], looks: Looks, skip: float = 0.07) -> None:
+    """Draws the mean over the seeds, in a band from the lowest to the highest."""
     drawn = {arm: frame for arm, frame in curves.items() if not frame.empty}
     for arm, frame in drawn.items():
         marker, colour = "o" if len(frame) < 4 else "", looks[arm]["color"]
         axes.plot(frame.index, frame.mean(axis=1), marker=marker, **looks[arm])
         ends = frame.min(axis=1), frame.max(axis=1)
         axes.fill_between(frame.index, *ends, color=colour, alpha=0.15, linewidth=0)
+    # The share `skip` at the start may leave the panel, so that the ends can be told apart.
     if shown := [frame.iloc[int(skip * len(frame)) :] for frame in drawn.values()]:
         _fit_y(axes, min(f.min().min() for f in shown), max(f.max().max() for f in shown))
 
@@ -117,12 +102,12 @@ def _draw_curves(
 def _validation(axes: Axes, findings: Findings, looks: Looks) -> None:
     metric = findings.judging.monitor if findings.judging.monitor != "loss" else "val_loss"
     axes.set(title="Validation, tuned", xlabel="step", ylabel=metric)
-    _draw_curves(axes, {arm: findings.curves(arm, metric) for arm in looks}, looks, skip=0.07)
+    _draw_curves(axes, {arm: findings.curves(arm, metric) for arm in looks}, looks)
 
 
 def _training(axes: Axes, findings: Findings, looks: Looks) -> None:
     axes.set(title="Training, tuned", xlabel="step", ylabel="loss, mean of an epoch")
-    _draw_curves(axes, {arm: findings.curves(arm, "epoch_loss") for arm in looks}, looks, skip=0.07)
+    _draw_curves(axes, {arm: findings.curves(arm, "epoch_loss") for arm in looks}, looks)
 
 
 def _results_by_rate(findings: Findings, arm: str) -> pd.Series:
@@ -136,9 +121,8 @@ def _results_by_rate(findings: Findings, arm: str) -> pd.Series:
 
 
 def _unfinished(findings: Findings, arm: str) -> dict[float, str]:
-    runs = findings.arms[arm]
-    stopped = {p.rate: "stopped" for p in runs.entry.stopped if p.setting == runs.best.setting}
-    return stopped | findings.lost_rates(arm)
+    stopped = (t.learning_rate for t, r in findings.arms[arm].own.items() if r.state == "stopped")
+    return dict.fromkeys(stopped, "stopped") | findings.lost_rates(arm)
 
 
 def _sensitivity(axes: Axes, findings: Findings, looks: Looks) -> None:
@@ -150,26 +134,15 @@ def _sensitivity(axes: Axes, findings: Findings, looks: Looks) -> None:
         _plain_log(axes.xaxis, min(rates), max(rates), rate_text)
     lines = {arm: _results_by_rate(findings, arm) for arm in looks}
     scores = sign * pd.concat(lines.values())
-    best, worst_best = (
-        scores.min(),
-        pd.Series([(sign * line).min() for line in lines.values()]).max(),
-    )
+    best, worst_best = scores.min(), pd.Series([(sign * x).min() for x in lines.values()]).max()
     limit = min(scores.max(), best + max(8 * (scores.median() - best), 1.5 * (worst_best - best)))
     row = min(0.045, 0.3 / len(looks))
     for position, (arm, look) in enumerate(looks.items()):
         line, colour = lines[arm], look["color"]
         axes.plot(line.index, line, marker="o", markersize=3.5, **look)
-        if choice := findings.choices[arm]:
-            axes.plot(
-                choice.best.rate,
-                line[choice.best.rate],
-                "o",
-                color=colour,
-                ms=8,
-                mec="white",
-                zorder=3,
-            )
-        marks = dict.fromkeys(line.index[sign * line > limit], "off the scale")
+        if findings.choices[arm] and (rate := findings.arms[arm].best.rate):
+            axes.plot(rate, line[rate], "o", color=colour, ms=8, mec="white", zorder=3)
+        marks = dict.fromkeys(line.index[sign * line > limit], "off scale")
         for rate, kind in (marks | _unfinished(findings, arm)).items():
             place = {"transform": axes.get_xaxis_transform(), "color": colour, "mew": 1.8}
             axes.plot(rate, 0.5 + sign * (0.47 - row * position), _MARKS[kind][0], ms=5.5, **place)
@@ -188,7 +161,7 @@ def _step_sizes(axes: Axes, findings: Findings, looks: Looks) -> None:
     norms = {arm: findings.first_steps(arm, "update_norm").iloc[:EARLY_UPDATES] for arm in looks}
     if findings.design.kind != "ablate":
         axes.set_ylabel("update norm")
-        _draw_curves(axes, {arm: each.to_frame() for arm, each in norms.items()}, looks)
+        _draw_curves(axes, {arm: each.to_frame() for arm, each in norms.items()}, looks, 0)
         return
 
     def predicted(arm: str) -> pd.Series:
@@ -210,9 +183,4 @@ def _step_sizes(axes: Axes, findings: Findings, looks: Looks) -> None:
         _fit_y(axes, min(positive), max(positive))
 
 
-_PANELS: list[Callable[[Axes, Findings, Looks], None]] = [
-    _validation,
-    _training,
-    _sensitivity,
-    _step_sizes,
-]
+_PANELS = (_validation, _training, _sensitivity, _step_sizes)

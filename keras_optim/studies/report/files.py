@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,8 @@ from keras_optim.studies.analysis.findings import Findings
 from keras_optim.studies.errors import StudyError
 from keras_optim.studies.report import figures, pages, summary
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("keras_optim.studies.report"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-)
+_LOADER = jinja2.PackageLoader("keras_optim.studies.report")
+_TEMPLATES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined)
 FORMATS = (".html", ".csv", ".json")
 
 
@@ -26,19 +24,10 @@ def png(figure: Any) -> bytes:
     return image.getvalue()
 
 
-def _context(findings: Findings) -> dict[str, Any]:
-    panels = [
-        (title, base64.b64encode(png(each)).decode()) for title, each in figures.panels(findings)
-    ]
-    return {"findings": findings, "design": findings.design, "summary": summary, "panels": panels}
-
-
-def fragment(findings: Findings) -> str:
-    return _TEMPLATES.get_template("findings.html").render(_context(findings))
-
-
-def _page(findings: Findings, port: int) -> str:
-    return _TEMPLATES.get_template("report.html").render(_context(findings), pages=pages, port=port)
+def html(findings: Findings, template: str, port: int = 0) -> str:
+    panels = [(title, base64.b64encode(png(x)).decode()) for title, x in figures.panels(findings)]
+    shown = {"findings": findings, "design": findings.design, "panels": panels, "port": port}
+    return _TEMPLATES.get_template(template).render(shown, summary=summary, pages=pages)
 
 
 def _csv(findings: Findings) -> str:
@@ -52,22 +41,15 @@ def _csv(findings: Findings) -> str:
 
 def _json(findings: Findings) -> str:
     def rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
-        finite = frame.replace([float("inf"), -float("inf")], float("nan")).astype(object)
+        finite = frame.replace([math.inf, -math.inf], math.nan).astype(object)
         return finite.where(finite.notna(), None).to_dict("records")
 
-    content = {
-        "design": findings.design.as_data(),
-        "verdict": findings.verdict,
-        "advice": findings.advice,
-        "importance": rows(findings.importance),
-        "best_arm": findings.best_arm,
-        "code": summary.recommended_code(findings),
-        "warnings": summary.warnings(findings),
-        "target": None if pd.isna(findings.target) else findings.target,
-        "target_loss": None if pd.isna(findings.target_loss) else findings.target_loss,
-        "arms": rows(findings.table.reset_index()),
-        "runs": rows(findings.runs),
-    }
+    content: dict[str, Any] = {"design": findings.design.as_data()}
+    for name in ("verdict", "advice", "best_arm", "target", "target_loss"):
+        content[name] = None if pd.isna(value := getattr(findings, name)) else value
+    content |= {"code": summary.recommended_code(findings), "warnings": summary.warnings(findings)}
+    content |= {"importance": rows(findings.importance), "runs": rows(findings.runs)}
+    content |= {"arms": rows(findings.table.reset_index())}
     return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
@@ -77,13 +59,9 @@ def check_path(path: Path) -> None:
 
 
 def save(findings: Findings, path: Path, port: int) -> Path:
-    check_path(path)
-    suffix, path = path.suffix.lower(), path.expanduser()
-    text = (
-        _page(findings, port)
-        if suffix == ".html"
-        else (_csv if suffix == ".csv" else _json)(findings)
-    )
+    check_path(path := path.expanduser())
+    write = {".csv": _csv, ".json": _json}.get(path.suffix.lower())
+    text = write(findings) if write else html(findings, "report.html", port)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     return path

@@ -1,6 +1,8 @@
 """Findings as text, for the terminal, the notebook, the report and MLflow alike."""
 
 import math
+import textwrap
+from collections.abc import Callable
 
 import pandas as pd
 
@@ -8,6 +10,7 @@ from keras_optim.studies.analysis.findings import Findings
 from keras_optim.studies.plan.design import rate_text
 
 NOTHING = "–"
+_SECONDS = {"µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600}
 
 
 def _places(margin: float) -> int:
@@ -34,22 +37,13 @@ def _difference(mean: float, low: float, high: float) -> str:
 def _amount(value: float, units: dict[str, float]) -> str:
     if not math.isfinite(value):
         return NOTHING
-    unit = [name for name, size in units.items() if size <= value or size == min(units.values())][
-        -1
-    ]
+    unit = max(units, key=lambda name: units[name] if units[name] <= value else -units[name])
     return f"{float(f'{value / units[unit]:.3g}'):g} {unit}"
 
 
-def _time(seconds: float) -> str:
-    return _amount(seconds, {"µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600})
-
-
-def _rate(row: pd.Series) -> str:
-    return NOTHING if math.isnan(row.best_rate) else rate_text(row.best_rate) + "†" * row.on_edge
-
-
-def _frame(findings: Findings, rows: list[dict[str, str]]) -> pd.DataFrame:
-    frame = pd.DataFrame(rows, findings.table.index)
+def _frame(findings: Findings, cells: Callable[[pd.Series], dict[str, str]]) -> pd.DataFrame:
+    """A row of `cells` for each arm, without the later columns that are empty."""
+    frame = findings.table.apply(cells, axis=1, result_type="expand")
     return frame.loc[:, (frame != NOTHING).any() | (frame.columns == frame.columns[0])]
 
 
@@ -62,58 +56,41 @@ def outcomes(findings: Findings) -> pd.DataFrame:
             metric: _estimate(row[metric], row[f"{metric}_high"]),
             "difference": _difference(row.difference, row.difference_low, row.difference_high),
             "seeds": str(row.seeds),
-            "best rate": _rate(row),
+            "best rate": rate_text(row.best_rate) + "†" * row.on_edge if row.seeds else NOTHING,
             "best setting": row.best_setting or NOTHING,
         }
 
-    return _frame(findings, [cells(row) for _, row in findings.table.iterrows()])
+    return _frame(findings, cells)
 
 
 def costs(findings: Findings) -> pd.DataFrame:
     def cells(row: pd.Series) -> dict[str, str]:
-        steps, ends = row.steps_to_target, (row.lowest_working_rate, row.highest_working_rate)
+        steps = row.steps_to_target
+        ends = sorted({row.lowest_working_rate, row.highest_working_rate})
         reached = "not reached" if math.isinf(steps) else f"{steps:,.0f}"
-        has_rate = not math.isnan(row.best_rate)
         endings = ("stopped", "diverged", "collapsed", "failed")
         lost = [f"{row[how]} {how}" for how in endings if row[how]]
         return {
-            "steps to target": reached if has_rate else NOTHING,
-            "time to target": _time(row.seconds_to_target),
-            "a step": _time(row.seconds_per_step),
+            "steps to target": reached if row.seeds else NOTHING,
+            "time to target": _amount(row.seconds_to_target, _SECONDS),
+            "a step": _amount(row.seconds_per_step, _SECONDS),
             "state": _amount(row.state_bytes, {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}),
-            "rates that work": "…".join(map(rate_text, dict.fromkeys(ends)))
-            if has_rate
-            else NOTHING,
+            "rates that work": "…".join(map(rate_text, ends)) if row.seeds else NOTHING,
             "runs": ", ".join([str(row.runs), *lost]),
         }
 
-    return _frame(findings, [cells(row) for _, row in findings.table.iterrows()])
-
-
-def metrics(findings: Findings) -> pd.DataFrame:
-    """Empty if the outcomes show the only metric there is."""
-    shown = findings.table[findings.metrics if len(findings.metrics) > 1 else []]
-    return shown.map(lambda mean: _estimate(mean, math.nan))
-
-
-def importance(findings: Findings) -> pd.DataFrame:
-    """Empty if nothing but the rate was tuned."""
-    rows = findings.importance.set_index("arm")
-    cells = {
-        "tuned option": rows["option"],
-        "mattered": rows["mattered"].map({True: "yes", False: "no"}),
-    }
-    effect = {f"its effect on {findings.judging.monitor}": rows["effect"].map("{:.2g}".format)}
-    return pd.DataFrame(cells | effect)
+    return _frame(findings, cells)
 
 
 def tables(findings: Findings) -> dict[str, pd.DataFrame]:
-    named = {
-        "Outcome": outcomes(findings),
-        "What mattered": importance(findings),
-        "Every metric": metrics(findings),
-        "Cost": costs(findings),
-    }
+    tuned = findings.importance.set_index("arm")
+    mattered = tuned["option"].to_frame("tuned option")
+    mattered["mattered"] = ["yes" if each else "no" for each in tuned["mattered"]]
+    mattered[f"its effect on {findings.judging.monitor}"] = [f"{x:.2g}" for x in tuned["effect"]]
+    # If there is only one metric, the outcomes show it.
+    metrics = findings.table[findings.metrics if len(findings.metrics) > 1 else []]
+    named = {"Outcome": outcomes(findings), "What mattered": mattered}
+    named |= {"Every metric": metrics.map(_estimate, high=math.nan), "Cost": costs(findings)}
     return {title: frame for title, frame in named.items() if not frame.empty}
 
 
@@ -136,19 +113,15 @@ def warnings(findings: Findings) -> list[str]:
     if findings.design.seeds == 1:
         lines.append("One seed both chose the rate and scored it, which flatters the result.")
     if findings.table["on_edge"].any():
-        lines.append(
-            "† The best rate is the lowest or the highest tried. A better one may lie beyond."
-        )
+        lines.append("† The best rate is the lowest or highest tried. A better one may lie beyond.")
     failures = list(findings.failures.items())
     return lines + [f"Run '{name}' failed: {error}" for name, error in failures[:5]]
 
 
 def notes(findings: Findings) -> list[str]:
-    judging, lines = findings.judging, []
+    judging, better = findings.judging, "Higher" if findings.judging.sign < 0 else "Lower"
     epoch = "its best epoch" if judging.at == "best" else "its end"
-    lines.append(
-        f"Each run is judged at {epoch}. {'Higher' if judging.sign < 0 else 'Lower'} is better."
-    )
+    lines = [f"Each run is judged at {epoch}. {better} is better."]
     if judging.reported != judging.monitor:
         lines.append(f"Rates and settings were chosen by {judging.monitor}.")
     if findings.table["seeds"].max() > 1:
@@ -165,7 +138,7 @@ def recommended_code(findings: Findings) -> str:
 
 
 def plain(findings: Findings) -> str:
-    code = "\n".join(f"    {line}" for line in recommended_code(findings).splitlines())
+    code = textwrap.indent(recommended_code(findings), "    ")
     parts = [findings.design.title, findings.advice, code, findings.verdict]
     parts += [frame.to_string(index_names=False) for frame in tables(findings).values()]
     parts += ["\n".join(f"{name}: {meaning}." for name, meaning in meanings(findings).items())]

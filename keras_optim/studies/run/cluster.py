@@ -12,7 +12,6 @@ from keras_optim.studies.errors import StudyError, blaming
 from keras_optim.studies.plan.plan import Plan
 from keras_optim.studies.run import pool
 
-CONNECT_SECONDS = 5
 #: How many more workers are asked for than there is room for, so that a cluster scales up.
 _SPARE = 2
 
@@ -21,7 +20,7 @@ def _knock(address: str) -> None:
     """Where nothing listens, Ray would keep trying for minutes, deaf to signals."""
     parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
     if parts.port:
-        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
 
 
 def _gpus_within_reach(ray: Any) -> float | None:
@@ -39,9 +38,7 @@ def gpus_for_a_run(asked: float | None, on_a_node: float, within_reach: float | 
         return min(on_a_node or within_reach or 0, 1)
     if asked > on_a_node:
         if within_reach is not None and asked > within_reach:
-            raise StudyError(
-                f"A run needs {asked:g} GPUs, but no node has more than {on_a_node:g}."
-            )
+            raise StudyError(f"A run needs {asked:g} GPUs, but a node has at most {on_a_node:g}.")
         print(f"Waiting for a node with {asked:g} GPUs.", file=sys.stderr, flush=True)
     return asked
 
@@ -49,11 +46,8 @@ def gpus_for_a_run(asked: float | None, on_a_node: float, within_reach: float | 
 @contextlib.contextmanager
 def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[pool.Executor]:
     """Runs come back to this process, so only it needs the store and its credentials."""
-    try:
+    with blaming("Importing Ray, which comes with pip install '.[ray]',"):
         import ray
-    except ImportError:
-        raise StudyError("Ray is not installed. Install the extra: pip install '.[ray]'") from None
-
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
@@ -71,10 +65,8 @@ def on_ray(plan: Plan, address: str, gpus_per_run: float | None) -> Iterator[poo
         packed = ray.put(pool.pack(plan))
 
         def wanted(up: int, requests: int) -> int:
-            resources = ray.cluster_resources()
-            room = min(
-                resources.get("CPU", 0), resources.get("GPU", 0) / gpus if gpus else requests
-            )
+            total = ray.cluster_resources()
+            room = min(total.get("CPU", 0), total.get("GPU", 0) / gpus if gpus else requests)
             return min(requests, max(int(room), up) + _SPARE)
 
         def hire(_: int) -> pool.Handle:

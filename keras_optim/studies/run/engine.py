@@ -1,9 +1,8 @@
 """The course of a study: tune each arm, then add seeds while a comparison is open."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -16,40 +15,22 @@ from keras_optim.studies.plan.plan import Plan
 from keras_optim.studies.records import designs, locks
 from keras_optim.studies.records.runs import Records
 from keras_optim.studies.run import cluster, identity, pool, workers
-from keras_optim.studies.run.run_queue import OutOfTimeError, RunQueue, WantedRuns
-from keras_optim.tracking.store.uri import TrackingError
-
-#: Called with the number of runs that are done and the number expected.
-ProgressCallback = Callable[[int, int], None]
+from keras_optim.studies.run.run_queue import OutOfTimeError, Progress, RunQueue, WantedRuns
 
 
-def run(
-    plan: Plan, records: Records, options: Options, progress: ProgressCallback, deadline: float
-) -> None:
+def run(plan: Plan, records: Records, options: Options, progress: Progress, end: float) -> None:
+    """`end` is the deadline, on the clock of `time.monotonic`. It may be infinite."""
     design, expected = plan.design, plan.runs
-
-    def show(done: int, waiting: int) -> None:
-        progress(done, max(done + waiting, expected))
-
-    with _executor(plan, options) as execute:
+    with _executor(plan, options) as execute, contextlib.ExitStack() as stack:
         identity.describe(plan, execute)
-        with locks.held(records):
-            identity.identify(
-                plan, designs.of_work(records.store, records.experiment_id, design.work)
-            )
-            records.refresh()
-            runs = RunQueue(records, execute, deadline, show)
-            try:
-                _Sweep(plan, records, runs, execute, options).run()
-                runs.wait_for_writes()
-                design.is_complete = True
-            finally:
-                runs.writer.shutdown()
-                # If an error is on its way up already, one from the store must not hide it.
-                with contextlib.suppress(*() if design.is_complete else (TrackingError,)):
-                    records.abandon()
-                    if runs.done:
-                        records.save_design()
+        stack.enter_context(locks.held(records))
+        identity.identify(plan, designs.of_work(records.store, records.experiment_id, design.work))
+        records.refresh()
+        runs = RunQueue(records, execute, end, lambda n, to: progress(n, max(to, expected)))
+        stack.callback(runs.close)
+        _Sweep(plan, runs, options).run()
+        runs.wait_for_writes()
+        design.is_complete = True
     if not runs.done:
         raise StudyError("The time ran out before any run had ended. Allow more `minutes`.")
     progress(len(runs.done), len(runs.done))
@@ -58,19 +39,15 @@ def run(
 def _executor(plan: Plan, options: Options) -> contextlib.AbstractContextManager[pool.Executor]:
     if options.ray is not None:
         return cluster.on_ray(plan, options.ray, options.gpus_per_run)
-    return (
-        workers.local(plan, options.workers) if options.workers > 1 else pool.in_this_process(plan)
-    )
+    count = options.workers
+    return workers.local(plan, count) if count > 1 else pool.in_this_process(plan)
 
 
 class _Sweep:
-    def __init__(
-        self, plan: Plan, records: Records, runs: RunQueue, execute: pool.Executor, options: Options
-    ) -> None:
-        self._plan, self._design, self._records = plan, plan.design, records
-        self._runs, self._execute, self._options = runs, execute, options
+    def __init__(self, plan: Plan, runs: RunQueue, options: Options) -> None:
+        self._plan, self._design, self._runs, self._options = plan, plan.design, runs, options
         self._is_timed = options.minutes is not None
-        self._searches = {arm: search.SearchState() for arm in plan.arms}
+        self._searches = {arm: search.SearchState(is_timed=self._is_timed) for arm in plan.arms}
 
     def run(self) -> None:
         design, arms = self._design, list(self._design.arms)
@@ -93,26 +70,24 @@ class _Sweep:
     def _find_starts(self, arms: list[str]) -> None:
         design = self._design
         lacking = (arm for arm in arms if not (design.listed_rates(arm) or design.arms[arm].start))
-        for arm, rate in self._execute(
-            [pool.WorkerRequest("find_start", (a,), a) for a in lacking]
-        ):
+        requests = [pool.WorkerRequest("find_start", (arm,), arm) for arm in lacking]
+        for arm, rate in self._runs.execute(requests):
             design.arms[arm].start = rate
 
     def _tune(self, arm: str) -> Iterator[WantedRuns]:
-        plan, design, entry, sampler = self._plan, self._design, self._design.arms[arm], None
+        design, entry, state = self._design, self._design.arms[arm], self._searches[arm]
         self._find_starts([arm])
-        if plan.is_sampled(arm):
+        if self._plan.is_sampled(arm):
             from keras_optim.studies.plan.sampling import Sampler  # Optuna is slow to import.
 
-            add = functools.partial(plan.add_setting, arm)
-            sampler = Sampler(plan.spaces[arm], entry.settings[0].given, plan.budget, add)
-        common = (self._searches[arm], len(entry.settings), design.first_seeds)
+            state.sampler = Sampler(self._plan, arm)
+        common = (state, len(entry.settings), design.first_seeds)
         if rates := design.listed_rates(arm):
-            extend, is_timed = 0 if entry.own_rates else design.extend, self._is_timed
-            yield from self._trials(arm, search.listed(*common, rates, extend, sampler, is_timed))
+            extend = 0 if entry.own_rates else design.extend
+            yield from self._trials(arm, search.listed(*common, rates, extend))
         else:
-            yield from self._trials(arm, search.adaptive(*common, entry.start or 1.0, sampler))
-            design.ran_out_of_time |= self._searches[arm].is_hurried
+            yield from self._trials(arm, search.adaptive(*common, entry.start or 1.0))
+            design.ran_out_of_time |= state.is_hurried
         if not self._is_timed:  # The arm is compiled now, and may not be later.
             yield from self._step_sizes(arm)
 
@@ -142,9 +117,8 @@ class _Sweep:
                 state.learned |= {candidate for record in found if record.has_learned}
             state.stopped = design.arms[arm].stopped
             # Each arm needs its first seeds at its best rate, and two runs to spare.
-            state.is_hurried = not self._runs.has_time_for(
-                len(design.arms) * (design.first_seeds + 2)
-            )
+            needed = len(design.arms) * (design.first_seeds + 2)
+            state.is_hurried = not self._runs.has_time_for(needed)
 
     def _pruning_limits(self, arm: str) -> list[float]:
         """They come from earlier rounds only, so the number of workers has no effect."""
@@ -153,7 +127,7 @@ class _Sweep:
         if not self._options.prune or self._design.listed_rates(arm) or best not in state.learned:
             return []
         tunes_schedule = {"schedule", "warmup"} & plan.spaces[arm].keys()
-        scores = self._records.scores(self._runs.done[Trial(arm, best.rate, 0, best.setting)])
+        scores = self._runs.records.scores(self._runs.done[Trial(arm, best.rate, 0, best.setting)])
         if len(scores) < self._design.epochs:
             return []
         return pruning.limits(np.array(scores), plan.arms[arm].is_constant and not tunes_schedule)

@@ -60,10 +60,9 @@ class ArrayFeed:
 
     def epochs(self, seed: int, most: Callable[[], int]) -> Iterator[Iterator[Chunk]]:
         """The training steps of each epoch, in chunks of at most `most()`."""
-        rows = data.row_count(tensors := self._data(seed))
-        return (
-            self._blocks(tensors, data.shuffled(rows, seed, n), most) for n in itertools.count()
-        )
+        for epoch in itertools.count():
+            order = data.shuffled(data.row_count(self._data(seed)), seed, epoch)
+            yield self._blocks(self._data(seed), order, most)
 
     def first_steps(self) -> Iterator[Chunk]:
         """Single steps without end, on the same batches whenever it is called."""

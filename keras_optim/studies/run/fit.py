@@ -1,7 +1,6 @@
 """One run, from its first step to the figures that it is judged by."""
 
 import math
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -163,13 +162,10 @@ class TrialRun:
         trainer, logs = self._trainer, self._best
         if self._design.judging.at == "last":
             # An average has replaced the weights, or a callback may have restored earlier ones.
-            is_stale = self._hooks.callbacks or (
-                trainer.loop.optimizer.use_ema and not trainer.is_ours
-            )
+            has_average = trainer.loop.optimizer.use_ema and not trainer.is_ours
+            is_stale = has_average or self._hooks.callbacks
             logs = (trainer.evaluate("validation")[0] if is_stale else {}) | self._closer_look()
         named = {JUDGED * name.startswith(("val_", "epoch_")) + name: v for name, v in logs.items()}
         state = [each for each in trainer.model.optimizer.variables if each.name != "history"]
-        named |= {"rows_in_validation": self._rows, "state_bytes": size_of(state)}
-        self._series.add_all(
-            named | {"seconds_per_step": statistics.median(self._paces)}, self._step
-        )
+        named |= {"rows_in_validation": self._rows, "seconds_per_step": np.median(self._paces)}
+        self._series.add_all(named | {"state_bytes": size_of(state)}, self._step)

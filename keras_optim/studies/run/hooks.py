@@ -9,6 +9,7 @@ from keras_optim.studies.plan import data
 from keras_optim.studies.run.loops.base import BaseLoop
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_IDLE_HOOKS = [getattr(keras.callbacks.Callback, name) for name in _BATCH_HOOKS]
 
 
 class RunCallbacks:
@@ -16,12 +17,8 @@ class RunCallbacks:
         self.callbacks, self._loop = callbacks, loop
         #: The metrics' variables, added up over the epoch's batches as they are over replicas.
         self.tally = np.zeros(loop.width - 2)
-        self.watch_batches = any(
-            getattr(getattr(each, name), "__func__", None)
-            is not vars(keras.callbacks.Callback)[name]
-            for each in callbacks
-            for name in _BATCH_HOOKS
-        )
+        hooks = (getattr(each, name) for each in callbacks for name in _BATCH_HOOKS)
+        self.watch_batches = any(getattr(x, "__func__", None) not in _IDLE_HOOKS for x in hooks)
         loop.model.stop_training = False
         for each in callbacks:
             each.set_model(loop.model)

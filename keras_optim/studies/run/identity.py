@@ -1,6 +1,7 @@
 """Settling what a study judges by, and which stored runs are its own."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -27,18 +28,16 @@ def describe(plan: Plan, execute: Executor) -> None:
             "ones. Make it a function of the seed for narrower intervals."
         )
     [(model, probe, metrics)] = execute([WorkerRequest("examine")])
-    design.judging = judging = _settled(design.judging, metrics)
+    design.judging = judging = _settled(design.judging, metrics | {"loss": "min"})
     # Only a run that keeps its best epoch depends on what is monitored.
     keeps = (judging.monitor, judging.mode) if judging.at == "best" else None
-    design.work = fingerprint.of(
-        data, batches, model, design.epochs, keeps, keras_optim.__version__
-    )
+    version = keras_optim.__version__
+    design.work = fingerprint.of(data, batches, model, design.epochs, keeps, version)
     pairs = zip(("validation", "train"), probe, strict=True)
     design.probe = [loss if batches[what] else math.nan for what, loss in pairs]
 
 
 def _settled(judging: Judging, metrics: dict[str, str | None]) -> Judging:
-    metrics = {**metrics, "loss": "min"}
     monitor = judging.monitor if judging.monitor in metrics else f"val_{judging.monitor}"
     if monitor not in metrics:
         raise StudyError(f"There is no metric '{judging.monitor}'. Monitor {', '.join(metrics)}.")
@@ -50,11 +49,8 @@ def _settled(judging: Judging, metrics: dict[str, str | None]) -> Judging:
 def identify(plan: Plan, earlier: list[Design]) -> None:
     """Fill in `setup` and `study`, and what earlier studies found out about the same arms."""
     design = plan.design
-
-    def behaves_alike(other: Design) -> bool:
-        return np.allclose(other.probe, design.probe, _SAME_BEHAVIOUR, atol=0, equal_nan=True)
-
-    if alike := list(filter(behaves_alike, earlier)):
+    is_same = functools.partial(np.allclose, rtol=_SAME_BEHAVIOUR, atol=0, equal_nan=True)
+    if alike := [other for other in earlier if is_same(other.probe, design.probe)]:
         design.setup, design.probe = alike[0].setup, alike[0].probe
     else:
         design.setup = fingerprint.of(design.work, design.probe)

@@ -89,9 +89,7 @@ class _Pickler(cloudpickle.Pickler):
         graph = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1).numpy()
         if b"PyFunc" in graph:
             advice = "Give a function that returns it."
-            raise StudyError(
-                f"Workers can't be sent a `tf.data` pipeline that calls Python. {advice}"
-            )
+            raise StudyError(f"A `tf.data` pipeline that calls Python can't be sent. {advice}")
         return _dataset_from, (graph, value.element_spec)
 
 

@@ -14,9 +14,12 @@ from keras_optim.studies.plan import pruning
 from keras_optim.studies.plan.design import Trial
 from keras_optim.studies.records.runs import Record, Records
 from keras_optim.studies.run.pool import Executor, WorkerRequest
+from keras_optim.tracking.store.uri import TrackingError
 
 #: The runs to train. Each has, for every epoch, the score beyond which it is stopped.
 WantedRuns = dict[Trial, list[float]]
+#: Called with the number of runs that are done and the number expected.
+Progress = Callable[[int, int], None]
 
 WRITES_AHEAD = 8
 _SAVE_SECONDS = 30
@@ -27,48 +30,47 @@ class OutOfTimeError(Exception):
 
 
 class RunQueue:
-    """`deadline` is on the clock of `time.monotonic`. `progress` gets the runs done and waiting."""
-
-    def __init__(
-        self,
-        records: Records,
-        execute: Executor,
-        deadline: float,
-        progress: Callable[[int, int], None],
-    ) -> None:
-        self._records, self._design = records, records.design
-        self._execute, self._deadline, self._progress = execute, deadline, progress
+    def __init__(self, records: Records, execute: Executor, end: float, progress: Progress) -> None:
+        self.records, self._design, self.execute = records, records.design, execute
+        self._deadline, self._progress = end, progress
         self.done: dict[Trial, Record] = {}
         self._seconds_of_runs: list[float] = []
         self._saved = -math.inf
         # Writes go on beside the next run's training. Ctrl-C lets those that are queued finish.
-        self.writer = concurrent.futures.ThreadPoolExecutor(1)
+        self._writer = concurrent.futures.ThreadPoolExecutor(1)
         self._writes: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        # If an error is on its way up already, one from the store must not hide it.
+        with contextlib.suppress(*() if self._design.is_complete else (TrackingError,)):
+            self.records.abandon()
+            if self.done:
+                self.records.save_design()
 
     def has_time_for(self, runs: int) -> bool:
         if len(self._seconds_of_runs) < 2:  # The first run's time includes compiling.
             return True
-        return (
-            time.monotonic() + runs * statistics.median_low(self._seconds_of_runs) <= self._deadline
-        )
+        needed = runs * statistics.median_low(self._seconds_of_runs)
+        return time.monotonic() + needed <= self._deadline
 
     def get(self, wanted: WantedRuns) -> None:
         """Afterwards every wanted run is in `done`, unless this raises `OutOfTimeError`."""
+        design = self._design
         if time.monotonic() - self._saved > _SAVE_SECONDS:
-            self._records.save_design()
+            self.records.save_design()
             self._saved = time.monotonic()
         lacking = [trial for trial, limits in wanted.items() if not self._reuse(trial, limits)]
         if self._deadline < math.inf:  # Every arm gets a seed before any gets the next.
             lacking.sort(key=lambda trial: trial.seed)
-        design = self._design
         requests = [
             WorkerRequest("train", (t, design.setting(t).given, design.judging, wanted[t]), t.arm)
             for t in lacking
         ]
         began, left = time.monotonic(), len(requests)
-        with contextlib.closing(self._execute(requests)) as reports:
+        with contextlib.closing(self.execute(requests)) as reports:
             for report in reports if began < self._deadline else ():
-                self._write(self._records.write, report)
+                self._write(self.records.write, report)
                 if report.state != "running":
                     record = Record("", report.state, report.metrics, scores=report.scores)
                     self._finish(report.trial, record, left := left - 1)
@@ -82,19 +84,18 @@ class RunQueue:
     def _reuse(self, trial: Trial, limits: list[float]) -> bool:
         """A run that was stopped early counts only if these limits would stop it too."""
         found = [self.done[trial]] if trial in self.done else []
-        for record in found + self._records.reusable(trial):
-            if record.state != "stopped" or pruning.is_hopeless(
-                self._records.scores(record), limits
-            ):
+        for record in found + self.records.reusable(trial):
+            scores = self.records.scores(record) if record.state == "stopped" else None
+            if scores is None or pruning.is_hopeless(scores, limits):
                 if record.run_id and record not in found:
-                    self._write(self._records.adopt, record)
+                    self._write(self.records.adopt, record)
                 self._finish(trial, record, left=0)
                 return True
         return False
 
     def _finish(self, trial: Trial, record: Record, left: int) -> None:
         self.done[trial], entry = record, self._design.arms[trial.arm]
-        self._progress(len(self.done), left)
+        self._progress(len(self.done), len(self.done) + left)
         # The design lists a run only when the seeds before it have ended too.
         seeds = next(n for n in itertools.count() if trial._replace(seed=n) not in self.done)
         if seeds and not trial.is_brief:
@@ -103,7 +104,7 @@ class RunQueue:
             (entry.stopped.add if is_stopped else entry.stopped.discard)(trial.candidate)
 
     def _write(self, function: Callable[[Any], None], argument: Any) -> None:
-        self._writes.append(self.writer.submit(function, argument))
+        self._writes.append(self._writer.submit(function, argument))
         self.wait_for_writes(WRITES_AHEAD)
 
     def wait_for_writes(self, leaving: int = 0) -> None:

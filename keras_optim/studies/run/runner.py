@@ -95,10 +95,8 @@ class Runner:
         report, began = RunReport(trial, tags=description.environment()), time.monotonic()
         try:
             variant, arm = self._prepare(trial.arm, values)
-            own = self._plan.problem_values(trial.arm, values) | {
-                "learning_rate": trial.learning_rate
-            }
-            own["batch_size"] = variant.models.problem.batch_size
+            own = self._plan.problem_values(trial.arm, values)
+            own |= {"learning_rate": trial.learning_rate, "batch_size": variant.problem.batch_size}
             report.params = arm.parameters | {name: str(value) for name, value in own.items()}
             trainer, initial = variant.start(arm, trial.seed)
             fit = TrialRun(trainer, self._plan.design, arm, trial)
@@ -121,7 +119,7 @@ class _Variant:
     """The compiled models of one problem, with one batch size and one call of `build_model`."""
 
     def __init__(self, problem: Problem, seeds: int) -> None:
-        self.models = Models(problem, seeds)
+        self.problem, self.models = problem, Models(problem, seeds)
         self.trainers: dict[tuple[type, str], Trainer] = {}
         self.probe: list[float] = []
         self._initial: dict[int, dict[str, Any]] = {}
@@ -133,20 +131,18 @@ class _Variant:
                 self.trainers.clear()
             elif len(self.trainers) == _KEPT:
                 del self.trainers[next(iter(self.trainers))]
-            self.trainers[arm.signature] = Trainer(
-                self.models, arm, 0 if self._is_repeatable else seed
-            )
+            seed = 0 if self._is_repeatable else seed
+            self.trainers[arm.signature] = Trainer(self.models, arm, seed)
         return self.trainers[arm.signature]
 
     def check(self, arm: Arm) -> None:
         """Take a few steps, so that a mistake shows before the sweep."""
         if self.probe:
             return
-        name = self.models.problem.name
-        with blaming(f"A trial step on '{name}'"):
+        with blaming(f"A trial step on '{self.problem.name}'"):
             first, second = (self.trainer(arm).probe(arm) for _ in range(2))
         if not math.isfinite(first[1]):
-            raise StudyError(f"The loss of '{name}' is {first[1]} from the start.")
+            raise StudyError(f"The loss of '{self.problem.name}' is {first[1]} from the start.")
         # If they differ, the model draws noise from outside its variables, so each run rebuilds it.
         self._is_repeatable = bool(np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
         self.probe = first[:2]

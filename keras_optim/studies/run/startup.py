@@ -1,6 +1,5 @@
 """Starting a process that trains. Importing this module loads no backend."""
 
-import contextlib
 import gc
 import importlib
 import os
@@ -9,24 +8,33 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 
-#: Processes share cores and GPUs, so none may spin on the one or claim all of the other.
-SHARING = {
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
+#: Processes share cores and GPUs, so none may busy-wait on a core or claim all of a GPU's memory.
+SHARING = {"OMP_WAIT_POLICY": "PASSIVE", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+SHARING |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def load_libraries(*modules: str) -> None:
+    """Native libraries log before any setting can stop them, so that is shown only on failure."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _held_back_stderr(), _without_collection():
-        keras = importlib.import_module("keras")
-        keras.ops.zeros(())  # Looks for devices.
-        keras.utils.set_random_seed(0)  # Imports TensorFlow if it is installed, on any backend.
-        for module in modules:
-            importlib.import_module(module)
+    gc.disable()  # Modules never become garbage, and searching them for it costs seconds.
+    with os.fdopen(os.dup(2), "wb") as stderr, tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            keras = importlib.import_module("keras")
+            keras.ops.zeros(())  # Looks for devices.
+            keras.utils.set_random_seed(0)  # Imports TensorFlow if it is installed, on any backend.
+            for module in modules:
+                importlib.import_module(module)
+        except Exception:
+            held.seek(0)
+            stderr.write(held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(stderr.fileno(), 2)
+            gc.freeze()
+            gc.enable()
 
 
 def start_worker(parent: int, pickled_setup: bytes) -> None:
@@ -40,32 +48,3 @@ def start_worker(parent: int, pickled_setup: bytes) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     load_libraries()
     pickle.loads(pickled_setup)()
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Modules never become garbage, and searching them for it again and again costs seconds."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-@contextlib.contextmanager
-def _held_back_stderr() -> Iterator[None]:
-    """Native libraries log to the file descriptor before any setting applies. Shown on failure."""
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except Exception:
-            held.seek(0)
-            os.write(original, held.read())
-            raise
-        finally:
-            sys.stderr.flush()
-            os.dup2(original, 2)
-            os.close(original)

@@ -23,8 +23,7 @@ from keras_optim.studies.run.models import Models, state_of
 
 class Trainer:
     def __init__(self, models: Models, arm: Arm, seed: int = 0) -> None:
-        self.models = models
-        self.model = models.built(seed, arm.optimizer())
+        self.models, self.model = models, models.built(seed, arm.optimizer())
         self.loop = Loop(self.model, models.problem)
         self.is_ours = isinstance(self.loop.optimizer, keras_optim.Optimizer)
         self._state = state_of(self.model)

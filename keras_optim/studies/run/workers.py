@@ -20,7 +20,7 @@ _current: list[pool.Worker] = []
 
 
 def _load(packed: bytes) -> None:
-    _current[:] = [pool.Worker(packed)]
+    _current.append(pool.Worker(packed))
 
 
 def _advance(request: pool.WorkerRequest | None) -> Any:

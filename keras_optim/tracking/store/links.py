@@ -1,12 +1,27 @@
 """Addresses in MLflow's web interface."""
 
+import contextlib
 import json
 import urllib.parse
 from collections.abc import Sequence
+from pathlib import Path
 
 from keras_optim.tracking.store import uri as uris
 
 DEFAULT_PORT = 5000
+
+
+def remember_port(database: Path | None, port: int) -> None:
+    """Note beside a local store where `keras-optim ui` shows it, so that reports link there."""
+    if database and port != last_port(database):
+        with contextlib.suppress(OSError):
+            Path(f"{database}.port").write_text(str(port))
+
+
+def last_port(database: Path | None) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path(f"{database}.port").read_text()) if database else DEFAULT_PORT
+    return DEFAULT_PORT
 
 
 def base(address: str, port: int = DEFAULT_PORT) -> str:

@@ -60,10 +60,7 @@ class BaseLoop(ABC):
         self.inspector = Inspector.of(self.optimizer)
         if self.inspector.engine:
             self.inspector.engine.add_watcher()
-        self.rate, self.counter = (
-            keras_internals.rate_source(self.optimizer),
-            self.inspector.counter,
-        )
+        self.rate = keras_internals.rate_source(self.optimizer)
         self.tallied = list(model.metrics_variables) if problem.callbacks else []
         self.width = 2 + sum(int(np.prod(variable.shape)) for variable in self.tallied)
 
@@ -79,9 +76,8 @@ class BaseLoop(ABC):
         self._test_batch = self.compile(lambda batch: self.test_step(batch), in_testing)
         self._test_block = self.compile(self._test_steps, in_testing)
         self._reset_metrics = self.compile(model.reset_metrics, in_testing)
-        self._starts, self._read = (
-            self.compile(f, []) for f in (self.inspector.starts, self._after)
-        )
+        self._starts = self.compile(self.inspector.starts, [])
+        self._read = self.compile(self._after, [])
 
     @staticmethod
     @abstractmethod
@@ -101,9 +97,10 @@ class BaseLoop(ABC):
 
     def step(self, batch: Any, rates: Tensor) -> Any:
         """Train on one batch, and return its row of `Steps.results`."""
-        self.rate.assign(self.take(rates, self.slot(self.counter.value)))
+        counter = self.inspector.counter
+        self.rate.assign(self.take(rates, self.slot(counter.value)))
         self.model.reset_metrics()
-        parts = [ops.mean(self.train_step(batch)["loss"]), self.counter, *self.tallied]
+        parts = [ops.mean(self.train_step(batch)["loss"]), counter, *self.tallied]
         return ops.concatenate([ops.reshape(ops.cast(part, "float32"), [-1]) for part in parts])
 
     def to_table(self, rows: list[Any]) -> np.ndarray:

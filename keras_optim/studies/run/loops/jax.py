@@ -52,6 +52,7 @@ class JaxLoop(BaseLoop):
 
     def compile(self, function: Callable[..., Any], written: list[Variable]) -> Callable[..., Any]:
         ids, queued = set(map(id, written)), collections.deque[Any]()
+        written = [variable for variable in self.variables if id(variable) in ids]  # No repeats.
         read = [variable for variable in self.variables if id(variable) not in ids]
         pure = jax.jit(_stateless(function, written, read), donate_argnums=0)
 

@@ -25,10 +25,8 @@ def _batches(item: Any) -> Iterable[Any]:
 class TorchLoop(BaseLoop):
     def __init__(self, model: keras.Model, problem: Problem) -> None:
         super().__init__(model, problem)
-        is_replayed = not self.tallied and torch_replay.is_safe(
-            model, problem.compile_arguments(model)
-        )
-        self.train_step, self.test_step = torch_replay.steps_of(model, is_replayed)
+        is_safe = torch_replay.is_safe(model, problem.compile_arguments(model))
+        self.train_step, self.test_step = torch_replay.steps_of(model, is_safe and not self.tallied)
 
     @staticmethod
     def convert(leaf: Any) -> Any:
@@ -39,7 +37,7 @@ class TorchLoop(BaseLoop):
 
     def step(self, batch: Any, rates: Tensor) -> list[Tensor]:
         """The parts of the row stay apart, since the counter may be on another device."""
-        counter = self.counter.value.detach()
+        counter = self.inspector.counter.value.detach()
         self.rate.value.detach().copy_(rates[self.slot(int(counter))])
         loss = torch.as_tensor(self.train_step(batch)["loss"]).detach().float().mean()
         tallies = (each.value.detach().float().flatten().clone() for each in self.tallied)
@@ -51,9 +49,8 @@ class TorchLoop(BaseLoop):
 
     def train(self, chunk: Chunk, observed: np.ndarray, rates: Tensor) -> Steps:
         self.model.train()
-        return super().train(
-            _batches(chunk) if isinstance(chunk, Block) else chunk, observed, rates
-        )
+        batches = _batches(chunk) if isinstance(chunk, Block) else chunk
+        return super().train(batches, observed, rates)
 
     def test(self, items: Iterable[Any]) -> tuple[dict[str, Tensor], int]:
         self.model.eval()

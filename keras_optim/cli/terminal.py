@@ -29,16 +29,11 @@ def _table(cells: pd.DataFrame) -> rich.table.Table:
 def _curves(findings: Findings) -> pd.DataFrame:
     """Each arm's mean curves as bars. A bar's height is its rank among those of all arms."""
     columns = {}
-    for title, metric in {
-        "training loss": "epoch_loss",
-        findings.judging.monitor: findings.judging.key,
-    }.items():
-        means = pd.DataFrame(
-            {arm: findings.curves(arm, metric).mean(axis=1) for arm in findings.arms}
-        )
-        shown = means.sort_index().iloc[
-            np.unique(np.linspace(0, len(means) - 1, min(len(means), _WIDTH), dtype=int))
-        ]
+    judging, arms = findings.judging, findings.arms
+    for title, metric in {"training loss": "epoch_loss", judging.monitor: judging.key}.items():
+        means = pd.DataFrame({arm: findings.curves(arm, metric).mean(axis=1) for arm in arms})
+        places = np.linspace(0, len(means) - 1, min(len(means), _WIDTH), dtype=int)
+        shown = means.sort_index().iloc[np.unique(places)]
         ranks = shown.stack().dropna().rank(pct=True)
         bars = ranks.map(lambda rank: _BARS[math.ceil(rank * len(_BARS)) - 1])
         columns[f"{title} over the run"] = bars.groupby(level=1).agg("".join)

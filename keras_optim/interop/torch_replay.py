@@ -97,7 +97,7 @@ class Replay:
         before = [(each, each.value.detach().clone()) for each in changing]
         devices = {each.value.device for each in model.weights} - {torch.device("cpu")}
         try:
-            with torch.random.fork_rng(devices), _recorded_seeding(changing):
+            with torch.random.fork_rng(devices), _marked_seeds(changing):
                 graph = make_fx(lambda *x: self._step(keras.tree.pack_sequence_as(batch, x)))(
                     *leaves
                 )
@@ -106,36 +106,48 @@ class Replay:
         finally:
             for variable, value in before:
                 variable.assign(value)
+        _add_generators(graph.graph)
         _drop_idle_operations(graph.graph)
         graph.recompile()
         return graph.forward
 
 
-def _reseed(seed: torch.Tensor, generator: torch.Generator) -> None:
-    generator.manual_seed(int(seed.sum()) & 0xFFFFFFFF)
-
-
-torch.library.define("keras_optim::reseed", "(Tensor seed, Generator generator) -> ()")
-torch.library.impl("keras_optim::reseed", "default", _reseed)
-torch.fx.node.has_side_effect(torch.ops.keras_optim.reseed.default)
+# A recording can't hold a generator. So this operation marks where Keras would seed one.
+torch.library.define("keras_optim::seed", "(Tensor seed) -> ()")
+torch.library.impl("keras_optim::seed", "default", lambda seed: None)
 
 
 @contextlib.contextmanager
-def _recorded_seeding(variables: list[keras.Variable]) -> Iterator[None]:
-    """Keras seeds each draw in Python. This has an operation do it, which can be recorded."""
-
-    def generator_for(seed: Any) -> torch.Generator:
+def _marked_seeds(variables: list[keras.Variable]) -> Iterator[None]:
+    def mark(seed: Any) -> None:
         if not any(getattr(seed, "state", None) is each for each in variables):
             raise RuntimeError("The seed is not part of the model.")
-        generator = torch.Generator(seed.state.value.device)
-        torch.ops.keras_optim.reseed(seed.next(), generator)
-        return generator
+        torch.ops.keras_optim.seed(seed.next())
 
-    original, keras_random.torch_seed_generator = keras_random.torch_seed_generator, generator_for
+    original, keras_random.torch_seed_generator = keras_random.torch_seed_generator, mark
     try:
         yield
     finally:
         keras_random.torch_seed_generator = original
+
+
+def _generator(seed: torch.Tensor) -> torch.Generator:
+    """The generator that Keras makes from a seed."""
+    return torch.Generator(seed.device).manual_seed(sum(seed.tolist()) & 0xFFFFFFFF)
+
+
+def _add_generators(graph: torch.fx.Graph) -> None:
+    """Turn each mark into a generator, and give that to the next random operation."""
+    mark = None
+    for node in graph.nodes:
+        if node.target is torch.ops.keras_optim.seed.default:
+            mark, node.target = node, _generator
+        elif mark and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.target, node.kwargs = (
+                node.target.overloadpacket,
+                {**node.kwargs, "generator": mark},
+            )
+            mark = None
 
 
 def _is_flat(batch: Any) -> bool:

@@ -1,8 +1,8 @@
 """A study of one optimizer beside plain Optuna, with its default sampler and pruner.
 
 Both search AdamW's rate, `weight_decay` and `beta_2`, on the same starting weights. Optuna gets 30
-trials of `compile` and `fit`. Our time runs from the call to the end of the first run that is as
-good as Optuna's best.
+trials of `compile` and `fit`, and the study gets half of the time that those took. Its time to
+Optuna's loss runs from the call to the end of the first run that is as good as Optuna's best.
 """
 
 import functools
@@ -75,25 +75,26 @@ def _race(problem, number, folder):
     their_time, start = time.time() - start, time.time()
     tune = {"weight_decay": studies.between(1e-4, 1), "beta_2": studies.between(0.9, 0.999)}
     place = {"tracking_uri": f"{folder}/mlflow.db", "output": None, "progress": False}
-    result = studies.compare(["adamw"], problem, tune=tune, seeds=1, **place)
-    our_time, runs = time.time() - start, result.runs.query("state == 'finished'")
+    limits = {"seeds": 1, "budget": 1000, "minutes": their_time / 2 / 60}
+    result = studies.compare(["adamw"], problem, tune=tune, **limits, **place)
+    runs = result.runs.query("state == 'finished'")
     as_good = runs.query("val_loss <= @theirs.best_value")["run_id"]
     ends = [result.records.store.client.get_run(each).info.end_time / 1000 for each in as_good]
     reached = (min(ends, default=np.inf) - start) / their_time
-    return reached, our_time / their_time, runs["val_loss"].min() / theirs.best_value
+    return reached, len(result.runs), runs["val_loss"].min() / theirs.best_value
 
 
 def _rows():
     for make in (problems.digits_classifier, problems.digits_vae, _regression):
         with tempfile.TemporaryDirectory() as folder:
             races = [_race(_repeat(make, number), number, folder) for number in range(REPEATS)]
-        reached, times, losses = zip(*races, strict=True)
-        cells = [f"{statistics.median(each):.2f}" for each in (times, losses)]
-        yield [make().name, *cells, str(sum(each <= 0.5 for each in reached))]
+        reached, runs, loss = map(statistics.median, zip(*races, strict=True))
+        cells = [f"{reached:.2f}" if reached < np.inf else "not reached", f"{loss:.2f}", str(runs)]
+        yield [make().name, *cells, str(sum(race[0] <= 0.5 for race in races))]
 
 
 def optuna(_names):
     peer.logging.set_verbosity(peer.logging.WARNING)
-    header = ["problem", "our whole time ÷ Optuna's", "our best loss ÷ Optuna's"]
-    header.append(f"repeats of {REPEATS} that reach its loss in half its time")
+    header = ["problem", "our time to its loss ÷ Optuna's", "our best loss ÷ Optuna's", "our runs"]
+    header.append(f"repeats of {REPEATS} that reach its loss")
     table(f"{ON}: tuning AdamW", header, _rows())

@@ -34,7 +34,7 @@ def parse(text: str) -> keras.Optimizer:
         key, equals, value = map(str.strip, item.partition("="))
         key = key.replace("-", "_")
         if not equals or key in options:
-            raise StudyError(f"In '{text}', write each option once, as name:a=value,b=value.")
+            raise StudyError(f"In '{text}', write each option once, as option=value,option=value.")
         if key in ("learning_rate", "lr"):
             raise StudyError(f"In '{text}': the study chooses the rate, from its learning rates.")
         options[key] = parse_value(key, value)

@@ -13,6 +13,8 @@ HUB = "keras==3.15.*" keras-hub safetensors
 # Modules are compiled as they are first imported, and then kept: tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL = pip install --quiet --no-compile
+# The tests need three large environments, which uv installs in a third of pip's time.
+UV_INSTALL = $(@D)/bin/$(PIP_INSTALL) uv && $(@D)/bin/uv pip install --quiet --python $(@D)
 PYTEST = -m pytest -q -p no:cacheprovider
 
 .PHONY: demo test quick lint docs bench test-shared test-triton test-oldest test-hub test-gpu \
@@ -25,7 +27,7 @@ demo: $(VENV)/.installed-$(BACKEND)
 # Two at a time, the longest first. The tiers with their own environments run while .venv is made.
 test:
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going \
-		test-shared $(addprefix test-,$(BACKENDS)) test-oldest test-hub test-triton docs lint
+		test-shared $(addprefix test-,$(BACKENDS)) test-oldest test-triton test-hub docs lint
 
 # Most of the tests' time goes into compiling tiny programs, so the compilers are told to hurry.
 test-tensorflow: PLUGINS = -p tests.without_grappler
@@ -84,18 +86,23 @@ bench: $(VENV)/.installed-dev
 	for backend in $(BACKENDS); do KERAS_BACKEND=$$backend $(BIN)/python -m benchmarks --write || exit; done
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(if $(filter torch dev,$*),$(BIN)/$(PIP_INSTALL) $(TORCH))
+	$(if $(filter torch,$*),$(BIN)/$(PIP_INSTALL) $(TORCH))
 	$(BIN)/$(PIP_INSTALL) --editable ".[$*]"
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/$(PIP_INSTALL) $(TORCH)
+	$(UV_INSTALL) --editable ".[dev]"
 	touch $@
 
 $(VENV)-oldest/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(PIP_INSTALL) $(OLDEST) --editable ".[tracking,test]"
+	$(UV_INSTALL) $(OLDEST) --editable ".[tracking,test]"
 	touch $@
 
 $(VENV)-hub/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(PIP_INSTALL) $(HUB) --editable ".[jax,test]"
+	$(UV_INSTALL) $(HUB) --editable ".[jax,test]"
 	touch $@
 
 $(BIN)/pip:

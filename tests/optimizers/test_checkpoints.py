@@ -173,7 +173,8 @@ def cosine(steps):
 )
 @pytest.mark.parametrize("is_built", [False, True])
 def test_another_optimizer_starts_afresh_with_one_warning(saved, target, message, is_built):
-    source = trained(saved(), jit_compile=False)
+    # Only the model that loads needs a compiled step, and tracing takes most of the time.
+    source = trained(saved(), run_eagerly=BACKEND == "tensorflow", jit_compile=False)
     source.save_weights("model.weights.h5")
     model, expected = (small_model(target(), jit_compile=False) for _ in range(2))
     expected.set_weights(source.get_weights())

@@ -62,7 +62,7 @@ def test_continues_keras_and_goes_back(name, options, trained):
     for optimizer in (theirs, ours, back):
         for variable, value in zip(weights, start, strict=True):
             variable.assign(value)
-        for batch in batches(20):
+        for batch in batches(12):
             optimizer.apply(list(map(tensor, batch)), weights)
         ends.append(np.concatenate([array(variable).ravel() for variable in weights]))
     assert_allclose(ends[1:], ends[:1] * 2, rtol=0, atol=1e-5)

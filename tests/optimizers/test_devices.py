@@ -1,6 +1,7 @@
 """Two devices against one on the whole batch. Each runs in a process of its own, as it must."""
 
 import json
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -123,7 +124,7 @@ def test_jax_data_and_model_parallelism():
         print(json.dumps([train_all(sharded), expected]))
     """
     devices = {
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count=4 {os.environ['XLA_FLAGS']}",
         "JAX_PLATFORMS": "cpu",
     }
     data_parallel, model_parallel = run_python(code, **devices).splitlines()

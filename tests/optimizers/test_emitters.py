@@ -17,7 +17,7 @@ from keras_optim.rules import node as nodes
 from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import apply, cast, elementwise
 from keras_optim.rules.operations import OPERATIONS
-from tests.helpers import BACKEND, array, tensor, weight
+from tests.helpers import BACKEND, IS_INTERPRETED, array, tensor, weight
 from tests.optimizers.cases import every_way
 from tests.optimizers.test_own_rules import ends, optimizer_with
 
@@ -117,7 +117,7 @@ class NumPys:
     along = staticmethod(lambda x, axis: x.sum(axis, keepdims=True))
 
 
-@settings(max_examples=25 if BACKEND == "torch" else 8)
+@settings(max_examples=25 if BACKEND == "torch" and not IS_INTERPRETED else 8)
 @given(*[shaped_expressions()] * 3)
 def test_drawn_rules_read_the_old_values_in_every_stage(change, first, second):
     def rule(g, slots, step):

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 import threading
 import time
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure  # noqa: E402
 from keras_optim.studies import Result  # noqa: E402
 from keras_optim.tracking import Store  # noqa: E402
 from keras_optim.tracking.store import server  # noqa: E402
+from tests.helpers import ROOT  # noqa: E402
 
 
 def free_port():
@@ -45,6 +47,16 @@ def figures_only_where_they_are_saved(monkeypatch):
             publish(result, folder)
 
     monkeypatch.setattr(Result, "publish", blank_unless_saved)
+
+
+@pytest.fixture
+def children_without_tensorflow(tmp_path, monkeypatch):
+    """Keras imports TensorFlow on any backend if it can, which costs each process seconds."""
+    (folder := tmp_path / "hidden").mkdir()
+    if os.environ["KERAS_BACKEND"] != "tensorflow":
+        (folder / "tensorflow.py").write_text("raise ImportError")
+    paths = filter(None, (str(folder), str(ROOT), os.environ.get("PYTHONPATH")))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,9 @@ import pytest
 from keras_optim import studies
 from keras_optim.studies.records.runs import Records
 from keras_optim.studies.run import cluster, run_queue, runner
-from tests.helpers import ROOT
 from tests.tracked.support import QUIET, linear_problem, stored_runs, wait_until
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("children_without_tensorflow")]
 
 PROBLEM = """
 import keras
@@ -75,9 +74,7 @@ def assert_as_undisturbed(store, undisturbed):
 def start_command():
     command = [sys.executable, "-m", "keras_optim", "ablate", "--problem", SOURCE, "--extend", "0"]
     command += ["--seeds", "3"]
-    return subprocess.Popen(
-        [*command, "--learning-rates", "0.01,0.1"], env={**os.environ, "PYTHONPATH": str(ROOT)}
-    )
+    return subprocess.Popen([*command, "--learning-rates", "0.01,0.1"])
 
 
 def test_two_copies_at_once_train_each_run_once(store, assert_as_undisturbed):

@@ -93,7 +93,7 @@ def stepper(optimizer, weights, compiled=True, xla=False):
 
 @contextlib.contextmanager
 def without_kernels():
-    """Steps take the portable way, as on a device that we have no kernels for."""
+    """Steps use the backend's own operations, as on a device that we have no kernels for."""
     modules = ["cpu_kernels", *["torch.on_gpu"] * (BACKEND == "torch")]
     with contextlib.ExitStack() as stack:
         for name in modules:

@@ -1,6 +1,7 @@
 """The search and the verdict, by simulation. `pytest -s` prints the figures."""
 
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from keras_optim.studies.plan.design import LOOKS, Candidate
 
 pytestmark = pytest.mark.once
 
-REPEATS = 400
+REPEATS = int(os.environ.get("SIMULATED_STUDIES", 400))
 #: The loss against the logarithm of the rate, lowest near 0, and the noise of one run.
 WORLDS = {
     "smooth": (lambda x: x * x, 0.001),

@@ -67,8 +67,8 @@ class WeightSpec:
             # In the weight's dtype, because Keras' `SwapEMAWeights` exchanges the two.
             self.values[AVERAGE] = like_the_weight(AVERAGE)
         #: The slots that are initialised from the weight, and so are reset if it is reassigned.
-        self.shadows = [name for name, slot in self.slots.items() if callable(slot.start)]
-        if self.shadows or (has_own_average and not is_overwritten):
+        self.slots_from_weight = [name for name, slot in self.slots.items() if callable(slot.start)]
+        if self.slots_from_weight or (has_own_average and not is_overwritten):
             self.values[LAST_WEIGHT] = storage.Plain(LAST_WEIGHT, shape, dtype)
         #: A node for each variable.
         self.variables = {

@@ -150,7 +150,7 @@ def _can_skip_rows(tracer: Tracer, member: Member) -> bool:
     if (
         spec.is_compact
         or spec.is_overwritten
-        or spec.shadows
+        or spec.slots_from_weight
         or rule.totals
         or not rule.may_skip_rows
     ):

@@ -321,7 +321,7 @@ class Tracer:
         If those slots were not constrained, they would pull the weight back out of bounds.
         """
         weight = spec.values[WEIGHT].load()
-        starts = {name: spec.slots[name].start for name in spec.shadows}
+        starts = {name: spec.slots[name].start for name in spec.slots_from_weight}
         return [
             WEIGHT,
             *(
@@ -352,7 +352,7 @@ class Tracer:
 
     def _restarted(self, spec: WeightSpec) -> dict[str, Node]:
         slots = self._slots(spec)
-        return {slot_key(name): slots[name] for name in spec.shadows}
+        return {slot_key(name): slots[name] for name in spec.slots_from_weight}
 
     @_traced_once
     def copy(self, spec: WeightSpec, *moves: tuple[str, str]) -> Graph:
@@ -409,7 +409,7 @@ class Tracer:
             if _source(value).op == "input" and _source(value).detail not in (name, GRADIENT):
                 value = value * 1  # A copy, since that variable may be written first.
             outputs |= stored.store(value)
-        if WEIGHT in values and spec.shadows:
+        if WEIGHT in values and spec.slots_from_weight:
             weight = outputs.get(WEIGHT, spec.values[WEIGHT].main)
             outputs[LAST_WEIGHT] = cast(weight * 1, weight.dtype)
         return outputs

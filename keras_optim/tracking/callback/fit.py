@@ -65,7 +65,7 @@ class FitFollower:
             recorder.follow(structure.optimizers(model))
             # `initial_epoch` counts as resuming only if the optimizer has a step count too.
             is_resumed = recorder.batches > 0 if self.epoch else self._has_backup
-            self.session.place(is_resumed)
+            self.session.choose_first_step(is_resumed)
             self._losses = BatchLosses(model)
             if backends.BACKEND == "jax":
                 self._layout = backends.layout_of(model)

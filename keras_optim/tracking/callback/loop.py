@@ -70,7 +70,7 @@ class TrackedLoop:
         if not self.steps:
             if state is not None:
                 recorder.recount(self._state)
-            self._session.place(is_resumed=recorder.batches > 0)
+            self._session.choose_first_step(is_resumed=recorder.batches > 0)
         self.steps += 1
         step = StepReport(
             lambda _: {name: backends.number(value) for name, value in losses.items()}

@@ -53,8 +53,8 @@ class Session:
         with contextlib.suppress(Exception):  # A step that failed on the device has no results.
             self.recorder.settle()
 
-    def place(self, is_resumed: bool) -> None:
-        """Choose the first step to log. A resumed fit continues from its optimizer's step count."""
+    def choose_first_step(self, is_resumed: bool) -> None:
+        """A resumed fit logs on from its optimizer's step count, a new one from the run's end."""
         run, recorder = self.run, self.recorder
         if is_resumed and (run.offset is not None or not run.steps):
             recorder.step = max(recorder.batches + (run.offset or 0), 0)

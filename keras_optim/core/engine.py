@@ -143,9 +143,9 @@ class Engine:
     def option(self, name: str) -> Any:
         """The option's value. A schedule is evaluated, except while the rule is being traced."""
         settings = self.settings
-        if settings.options[name].width and settings.is_tracing:
+        if settings.options[name].is_dynamic and settings.is_tracing:
             settings.baked.add(name)
-        elif settings.options[name].width:
+        elif settings.options[name].is_dynamic:
             self.read_settings()
         if name not in settings.values:
             raise AttributeError(f"The option `{name}` has not been assigned yet.")

@@ -40,7 +40,9 @@ class Grouping:
         patterns = options.check_patterns("var_names", var_names or ())
         if not weights and not patterns:
             raise ValueError("A group needs weights in `var_list`, or patterns in `var_names`.")
-        allowed = [k for k, each in settings.options.items() if each.width and k not in UNGROUPED]
+        allowed = [
+            k for k, each in settings.options.items() if each.is_dynamic and k not in UNGROUPED
+        ]
         for key in values.keys() - set(allowed):
             hint = "Use `rate_multiplier`" if key in ("learning_rate", "lr") else "It can have"
             raise ValueError(f"A group can't have its own `{key}`. {hint}: {', '.join(allowed)}.")

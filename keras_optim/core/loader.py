@@ -62,9 +62,9 @@ class Loader:
 
     def note_construction(self) -> None:
         engine, settings = self._engine, self._engine.settings
-        live = {k: settings.values[k] for k, option in settings.options.items() if option.width}
+        dynamic = {k: settings.values[k] for k, each in settings.options.items() if each.is_dynamic}
         rate = None if engine.rate.variable is None else settings.typed_rate
-        self.constructed = {"learning_rate": rate, **live}
+        self.constructed = {"learning_rate": rate, **dynamic}
 
     def describe(self) -> dict[str, Any]:
         engine, settings = self._engine, self._engine.settings

@@ -1,8 +1,8 @@
 """Declarations of an optimizer's arguments.
 
 A class attribute made here is an argument of the constructor, is checked on every assignment, and
-goes into the config. A *live* option is also held in a variable, so that a compiled step sees
-every later change, and a group of weights can have its own value.
+goes into the config. A *dynamic* option is also held in a variable, so it can change during
+training without recompiling, and a parameter group can have its own value.
 """
 
 import inspect
@@ -20,7 +20,7 @@ NO_DEFAULT: Any = inspect.Parameter.empty
 
 
 class Option:
-    """An argument that is fixed once a step has been compiled."""
+    """An argument. Unless it is dynamic, it is fixed once a step has been compiled."""
 
     #: How many numbers hold the value in the hyperparameter variable.
     width = 0
@@ -37,6 +37,11 @@ class Option:
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         return self if optimizer is None else optimizer.option(self.name)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether it can change during training without recompiling."""
+        return self.width > 0
 
     def check(self, name: str, value: Any) -> Any:
         return None if value is None and self.optional else self._check(name, value)
@@ -56,7 +61,7 @@ class Option:
 
 
 class Number(Option):
-    """A live number, or a schedule of them. None acts as zero."""
+    """A dynamic number, or a schedule. None acts as zero."""
 
     width = 1
 
@@ -71,7 +76,7 @@ class Number(Option):
         return None
 
     def encode(self, value: Any) -> tuple[Any, ...]:
-        """The value may also be a tensor, which a schedule has given."""
+        """The numbers to store in the hyperparameter variable. A schedule may give a tensor."""
         return (0.0 if value is None else value,)
 
     def decode(self, numbers: Sequence[float]) -> Any:
@@ -82,7 +87,7 @@ class Number(Option):
 
 
 class LikeDecay(Number):
-    """It is 0 for the weights that are excluded from weight decay."""
+    """A number that is 0 for the weights that are excluded from weight decay."""
 
 
 class Switch(Number):
@@ -147,32 +152,32 @@ def declared_in(cls: type) -> dict[str, Option]:
 
 
 def number(optional: bool = False, *, default: Any = NO_DEFAULT, **bounds: float) -> Any:
-    """A live number, at least 0 unless `above`, `at_least`, `below` or `at_most` say otherwise."""
+    """A dynamic number: at least 0, or as bounded by `above`, `at_least`, `below` and `at_most`."""
     return Number(default, optional, bounds)
 
 
 def like_decay(*, default: Any = NO_DEFAULT) -> Any:
-    """A live number that is 0 for the weights that are excluded from weight decay."""
+    """A dynamic number that is 0 for the weights that are excluded from weight decay."""
     return LikeDecay(default, False, {})
 
 
 def switch(*, default: Any = None, **bounds: float) -> Any:
-    """A live number that turns a feature on, or None."""
+    """A dynamic number that turns a feature on, or None."""
     return Switch(default, True, bounds)
 
 
 def decay_rate(*, default: Any = NO_DEFAULT, **bounds: float) -> Any:
-    """A live `β` in [0, 1), which a step sees as an `ops.Decay`."""
+    """A dynamic `β` in [0, 1), which a step sees as an `ops.Decay`."""
     return DecayRate(default, False, bounds if "at_most" in bounds else {"below": 1.0, **bounds})
 
 
 def correction(*modes: str, default: Any = True) -> Any:
-    """A live bias-correction mode. True stands for the first of `modes`."""
+    """A dynamic bias-correction mode. True stands for the first of `modes`."""
     return Correction(modes or tuple(CORRECTIONS), default)
 
 
 def constant(optional: bool = False, *, default: Any = NO_DEFAULT, **bounds: float) -> Any:
-    """A number that is not live."""
+    """A number that is fixed once a step has been compiled."""
     return Option(lambda name, value: checks.real(name, value, **bounds), default, optional)
 
 
@@ -182,7 +187,7 @@ def count(at_least: int = 1, *, default: Any = None) -> Any:
 
 
 def choice(*choices: Any) -> Any:
-    """One of these. The first is the default."""
+    """One of `choices`. The first is the default."""
     return Option(lambda name, value: checks.one_of(name, value, choices), choices[0])
 
 

@@ -1,7 +1,7 @@
 """One optimizer's option values, and their encoding in the hyperparameter variable.
 
 That variable is a matrix, with a column for the optimizer and one for each weight. It holds the
-*live* options: those that a compiled step reads at run time, so that they can change in training.
+*dynamic* options, which a compiled step reads at run time, so they can change during training.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ IS_SET = "is_set"
 RATE_MULTIPLIER = "rate_multiplier"
 #: The learning rate as the user gave it. Keras' variable is float32 even for float64 weights.
 TYPED_RATE = "typed_rate"
-#: Live options that have one value for all weights.
+#: Dynamic options that have one value for all weights.
 UNGROUPED = ("global_clipnorm", "loss_scale_factor", "skip_spikes")
 _OWN_ROWS = (IS_SET, RATE_MULTIPLIER, TYPED_RATE)
 #: Pad the variable to this many rows, since `tf.train.Checkpoint` and `set_weights` need its shape.
@@ -54,13 +54,13 @@ class Settings:
         self.typed_rate = 0.0
         #: What a schedule's rates are multiplied by.
         self.rate_scale = 1.0
-        #: Live options that the rule read from `self`, and which are thus constants in its graph.
+        #: Dynamic options that the rule read from `self`, which makes them constants in its graph.
         self.baked: set[str] = set()
         self.is_tracing = False
         self._rows_of = {
             name: [f"{name}.{part}" for part in range(option.width)]
             for name, option in options.items()
-            if option.width
+            if option.is_dynamic
         }
         used = (*_OWN_ROWS, *(row for each in self._rows_of.values() for row in each))
         #: The names of the hyperparameter variable's rows.
@@ -82,7 +82,7 @@ class Settings:
         }
 
     def for_step(self) -> dict[str, Any]:
-        """Each live option as a rule sees it."""
+        """Each dynamic option as a rule sees it."""
         return {
             name: self.options[name].for_step(list(map(nodes.setting, rows)))
             for name, rows in self._rows_of.items()

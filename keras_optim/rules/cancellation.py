@@ -1,4 +1,4 @@
-"""Finds the slots that a rule can't do without the last digits of."""
+"""Finds the slots that need full precision, because a rule subtracts one from another."""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,9 +11,9 @@ _MAGNIFIES = {"divide": 1, "sqrt": 0, "log": 0, "power": 0}
 
 
 def subtracted_slots(outputs: Iterable[Node], slots: Mapping[Node, str]) -> set[str]:
-    """Those that are subtracted from each other on the way to a divisor or a root.
+    """The slots whose difference ends up in a divisor, a root, a power or a logarithm.
 
-    Centered RMSprop's `s − m²` is the example. Compact rounding errors exceed such a difference.
+    In centered RMSprop's `s − m²`, the rounding error of compact state can exceed the difference.
     """
     nodes = in_order(outputs)
     sources: dict[Node, frozenset[str]] = {}

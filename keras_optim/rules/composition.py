@@ -1,4 +1,4 @@
-"""A modifier as a function from one rule to another."""
+"""Combines a modifier with the rule that it wraps, to give one rule."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

@@ -7,12 +7,12 @@ from keras_optim.rules.rule import Tensor
 
 
 def nonzero(epsilon: Any) -> Any:
-    """With an ε of 0, a weight whose gradients were all zero must get 0 and not 0/0."""
+    """ε raised to a tiny minimum, so that zero gradients give 0 and not 0/0."""
     return ops.maximum(epsilon, 1e-36)
 
 
 def beside_root(epsilon: Any) -> Any:
-    """An ε to add to a root of squares. Numbers below this floor have squares that round to 0."""
+    """ε for `√s + ε`, raised to 1e-18, since the squares of smaller gradients underflow to 0."""
     return ops.maximum(epsilon, 1e-18)
 
 

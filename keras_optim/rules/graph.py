@@ -1,4 +1,4 @@
-"""A traced computation, free of any backend."""
+"""The computation graph of a traced rule. It is the same on every backend."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ SUMS = ("sum", "squares")
 def in_order(
     roots: Iterable[Node], is_leaf: Callable[[Node], bool] = lambda _: False
 ) -> list[Node]:
-    """The nodes that `roots` need, each after its operands. A leaf's operands are left out."""
+    """`roots` and their dependencies in topological order. The search stops where `is_leaf`."""
     done: dict[Node, None] = {}
     pending = list(roots)[::-1]
     while pending:
@@ -37,7 +37,7 @@ def substitute(roots: Mapping[str, Node], replacements: Mapping[Node, Node]) -> 
 
 
 class Graph:
-    """Named outputs, and all that they need.
+    """Named outputs, and the nodes that they depend on.
 
     A tensor among the outputs is the next value of the variable of that name. A scalar is a
     result, of which a run gives one for each weight.
@@ -71,7 +71,7 @@ class Graph:
 
     @functools.cached_property
     def key(self) -> str:
-        """Graphs with one key can share their compiled code, also between processes."""
+        """A cache key for the graph's compiled code. It is the same in every process."""
         numbers = {node: number for number, node in enumerate(self.nodes)}
         lines = [
             (
@@ -86,7 +86,7 @@ class Graph:
         return hashlib.sha256(repr((lines, outputs)).encode()).hexdigest()
 
     def split(self, is_early: Callable[[Node], bool], prefix: str) -> tuple["Graph", "Graph"]:
-        """The part that can be computed first, and the rest, which takes that as its inputs."""
+        """Two graphs: the `is_early` nodes, and the rest, which takes their values as inputs."""
         border = filter(is_early, in_order(self.outputs.values(), is_early))
         inputs = {
             node: named_input(f"{prefix}.{number}", node.type) for number, node in enumerate(border)
@@ -96,7 +96,7 @@ class Graph:
 
 
 def with_constant_sizes(graph: Graph) -> Graph:
-    """For weights of the one shape that the graph was traced for."""
+    """Replace each `size` node by a constant. The graph then fits only its traced shape."""
     sizes = {n: as_node(n.operands[0].size) for n in graph.nodes if n.op == "size"}
     return Graph(substitute(graph.outputs, sizes)) if sizes else graph
 
@@ -104,5 +104,5 @@ def with_constant_sizes(graph: Graph) -> Graph:
 def _detail_key(node: Node) -> object:
     if isinstance(node.detail, Graph):
         return node.detail.key
-    # A lift's detail only repeats its type, whose rank must not split a flat graph's key.
+    # A "lift" node's `detail` holds a rank, and an elementwise graph's key must not depend on rank.
     return None if node.op == "lift" else node.detail

@@ -10,7 +10,7 @@ from keras_optim.rules.operations import Shape
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """Which of a weight's axes are inputs. `stack_axes` count separate matrices, as of experts."""
+    """How to reshape a weight to (inputs, outputs). `stack_axes` index a batch of matrices."""
 
     weight_shape: Shape
     input_axes: Shape
@@ -30,7 +30,7 @@ class Matrix:
         return (*sizes[:start], math.prod(sizes[start:stop]), math.prod(sizes[stop:]))
 
     def fold(self, tensor: Node) -> Node:
-        """From the weight's shape to the matrix's."""
+        """Transpose and reshape a tensor from the weight's shape to the matrix's."""
         return nodes.reshape(nodes.transpose(tensor, self._order), self.shape)
 
     def unfold(self, matrix: Node) -> Node:

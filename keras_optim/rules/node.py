@@ -1,4 +1,4 @@
-"""The symbols that a rule computes with. Arithmetic on them records a node and computes nothing."""
+"""The symbolic tensors of a rule. Arithmetic on them records a node and computes nothing."""
 
 import math
 import numbers
@@ -9,13 +9,14 @@ from keras_optim.rules.operations import FLOATS, HALVES, OPERATIONS, Category, K
 
 
 class Node:
-    """One operation. Equal ones are the same object, so nothing is computed twice."""
+    """One operation in a graph. Equal nodes are the same object, so nothing is computed twice."""
 
     _existing: ClassVar[weakref.WeakValueDictionary[Any, "Node"]] = weakref.WeakValueDictionary()
     __array_ufunc__ = None
 
     op: str
     operands: tuple["Node", ...]
+    #: The static argument: an input's name, a constant's value, axes, a shape or the like.
     detail: Any
     type: Type
     kind: Kind
@@ -38,7 +39,7 @@ class Node:
 
     @property
     def category(self) -> Category | None:
-        """None for an input or a constant."""
+        """The operation's category, or None for an input or a constant."""
         return OPERATIONS[self.op].category if self.operands else None
 
     @property
@@ -156,7 +157,7 @@ class Node:
 
 
 def apply(op: str, *operands: Node, detail: Any = None) -> Node:
-    """A declared operation, on operands that already have the dtypes that it takes."""
+    """The node for one of the `OPERATIONS`. The operands must already have the right dtypes."""
     result = OPERATIONS[op].result(detail, *(each.type for each in operands))
     return Node.of(op, operands, detail, result)
 
@@ -186,7 +187,7 @@ def as_node(value: Any) -> Node:
 
 
 def convert(op: str, node: Node, dtype: str) -> Node:
-    """To a dtype that is only stored, such as a 16-bit one, the compute dtype stays as it is."""
+    """A change of dtype. The compute dtype changes too only for float32 and float64."""
     return apply(op, node, detail=(dtype, dtype if dtype in FLOATS else node.compute_dtype))
 
 
@@ -214,7 +215,7 @@ def _with_rank(node: Node, ndim: int) -> Node:
 
 
 def lift(value: Any, like: Type, dtype: str) -> Node:
-    """`value` as an operand of that dtype, in an operation on values of the type `like`."""
+    """Cast a number or node to `dtype`, and give it the rank to broadcast against `like`."""
     node = as_node(value)
     if node.op == "constant":
         return Node.of("constant", (), node.detail, Type(dtype=dtype))
@@ -227,7 +228,7 @@ def lift(value: Any, like: Type, dtype: str) -> Node:
 
 
 def _common_type(operands: tuple[Any, ...]) -> Type:
-    """That of the highest operand, with the widest compute dtype among the tensors."""
+    """The type of the operand of highest kind and rank, with the widest compute dtype."""
     nodes = list(map(as_node, operands))
     like = max(nodes, key=lambda node: (node.kind, node.ndim)).type
     dtypes = {node.compute_dtype for node in nodes if not node.is_scalar}
@@ -254,7 +255,7 @@ def select(condition: Node, *choices: Any) -> Node:
 
 
 def matrix_operands(*matrices: Any) -> list[Node]:
-    """With one dtype and one rank."""
+    """The matrices, brought to one dtype and one rank."""
     for each in map(as_node, matrices):
         if each.ndim < 2:
             raise ValueError(f"Can't multiply a tensor of shape {each.shape} as a matrix.")

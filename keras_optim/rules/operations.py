@@ -1,8 +1,8 @@
-"""Every operation of a graph, declared once: its category, its result's type, and its meaning.
+"""Every operation of a graph, declared once: its category, result type and implementation.
 
-A meaning is written with NumPy's names on `xp`, an `Arrays` object, so it also runs on TensorFlow,
-JAX and PyTorch. The LLVM and Triton emitters add only their spelling of the operations that a
-kernel can hold.
+An implementation (`Operation.meaning`) calls NumPy-style functions on `xp`, an `Arrays` object, so
+it also runs on TensorFlow, JAX and PyTorch. The LLVM and Triton code generators have their own for
+the operations that can be fused into a kernel.
 """
 
 import enum
@@ -14,7 +14,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
-#: The dtype of a scalar, which takes the precision of whatever tensor it meets.
+#: The dtype of a scalar. Like a Python float, it takes the dtype of the tensor it is used with.
 NUMBER = "number"
 FLOATS = ("float32", "float64")
 HALVES = ("float16", "bfloat16")
@@ -23,7 +23,7 @@ BLOCK_SIZE = 32
 
 
 class Kind(enum.IntEnum):
-    """How often a value differs. A result has the highest kind among its operands."""
+    """How fine-grained a value is. A result has the highest kind among its operands."""
 
     CONSTANT = 0
     #: A scalar that is known before any tensor is read: an option, the rate, the count.
@@ -52,12 +52,12 @@ class Category(enum.Enum):
     REDUCTION = enum.auto()
     #: Leaves the elements and their order as they are.
     VIEW = enum.auto()
-    #: Needs a tensor's axes, so no kernel can hold it.
+    #: Needs a tensor's axes, so it can't be fused into a kernel.
     ARRAY = enum.auto()
 
 
 class Instruction(NamedTuple):
-    """What a meaning knows of its node, besides the operands' values."""
+    """What an operation's implementation gets besides its operands. See `Node` for `detail`."""
 
     op: str
     detail: Any
@@ -69,9 +69,9 @@ class Instruction(NamedTuple):
 
 class Operation(NamedTuple):
     category: Category
-    #: From the node's detail and its operands' types to its own type.
+    #: Type inference: `result(detail, *operand_types)`.
     result: Callable[..., Type]
-    #: From `xp`, an `Instruction` and the operands' values to the result.
+    #: The implementation: `meaning(xp, instruction, *operand_values)`.
     meaning: Callable[..., Any]
 
 
@@ -139,11 +139,11 @@ def _per_block(_detail: Any, x: Type) -> Type:
     return x._replace(kind=Kind.BLOCK, shape=(block_count(math.prod(x.shape)),))
 
 
-# Meanings
+# Implementations
 
 
 def named(xp: Any, instruction: Instruction, *operands: Any) -> Any:
-    """The meaning of an operation that NumPy has under the same name."""
+    """Implements an operation that NumPy has under the same name."""
     return xp.apply(instruction.op, *operands)
 
 
@@ -201,9 +201,9 @@ def _identity(xp: Any, instruction: Instruction, like: Any) -> Any:
 
 
 def _scaled_down(xp: Any, x: Any, largest: Any, dtype: str) -> Any:
-    """A factorisation squares its entries, and fails on those that overflow or nearly vanish."""
+    """Divide by `largest` and zero the tiny entries, whose squares would break `eigh` or `qr`."""
     x = x / xp.apply("maximum", largest, xp.constant(np.finfo(dtype).tiny, dtype))
-    # NaN fails the comparison too. It comes of a gradient that has spoilt the weights anyway.
+    # NaN fails the comparison too. A NaN gradient has ruined the weights anyway.
     is_usable = xp.apply("less", xp.constant(np.finfo(dtype).eps ** 2, dtype), xp.apply("abs", x))
     return xp.apply("where", is_usable, x, xp.constant(0.0, dtype))
 
@@ -214,13 +214,13 @@ def _eigh(xp: Any, instruction: Instruction, x: Any) -> Any:
 
 
 def _qr(xp: Any, instruction: Instruction, x: Any) -> Any:
-    """Scaling a column leaves the orthogonal factor as it is."""
+    """The Q of a QR decomposition. The columns are scaled first, which does not change Q."""
     largest = xp.max(xp.apply("abs", x), -2)[..., None, :]
     return xp.qr(_scaled_down(xp, x, largest, instruction.dtype))
 
 
 def _when(xp: Any, instruction: Instruction, conditions: Any, *tensors: Any) -> dict[str, Any]:
-    """The detail is the branch. Weights of one stack may differ in their conditions."""
+    """Run the graph in `detail`, and keep its results for the weights whose condition holds."""
     branch = instruction.detail
     given = dict(zip(branch.tensor_names, tensors, strict=True))
 
@@ -251,7 +251,7 @@ OPERATIONS = {
     # A cast down that no compiler may cancel against a later cast up.
     "round": Operation(_ELEMENTWISE, _converted, lambda xp, i, x: xp.round(x, i.dtype)),
     "bitcast": Operation(_ELEMENTWISE, _converted, lambda xp, i, x: xp.bitcast(x, i.dtype)),
-    # A scalar as an operand of tensors. The detail is its new type.
+    # Casts and reshapes a scalar so that it broadcasts against tensors. `detail` is the new type.
     "lift": Operation(_ELEMENTWISE, lambda lifted, _x: lifted, _lift),
     # The second operand, in the shape of the first.
     "fill": Operation(_ELEMENTWISE, _same, lambda xp, _, like, x: xp.fill(like, x)),
@@ -278,7 +278,7 @@ OPERATIONS = {
     "reshape": Operation(
         _VIEW, _with_shape, lambda xp, i, x: xp.apply("reshape", x, _shapes(i, x)[0] + i.detail)
     ),
-    # Tells a kernel to repeat a small operand. Arrays do that by themselves.
+    # Tells a kernel to repeat a small operand. Array libraries broadcast by themselves.
     "broadcast": Operation(_VIEW, _with_shape, lambda _xp, _, x: x),
     "transpose": Operation(
         _ARRAY, lambda axes, x: x._replace(shape=tuple(x.shape[a] for a in axes)), _transpose
@@ -286,7 +286,7 @@ OPERATIONS = {
     # Axes are counted from the end, so they stay right when weights are stacked.
     "sum_along": Operation(_ARRAY, _reduced, lambda xp, i, x: xp.sum(x, i.detail, True)),
     "squares_along": Operation(_ARRAY, _reduced, lambda xp, i, x: xp.squares(x, i.detail, True)),
-    # With a third operand, the detail has the factors of the product and of that operand.
+    # With a third operand, it is `alpha·(a @ b) + beta·c`, and `detail` is `(alpha, beta)`.
     "matmul": Operation(_ARRAY, _product, _matmul),
     "identity": Operation(_ARRAY, _square, _identity),
     "eigh": Operation(_ARRAY, _square, _eigh),
@@ -296,6 +296,6 @@ OPERATIONS = {
     ),
     "take": Operation(_ARRAY, _same, lambda xp, _, x, positions: xp.take(x, positions)),
     "when": Operation(_ARRAY, lambda *_: Type(Kind.TENSOR), _when),
-    # One of the results of "when". The detail has its name and its type.
+    # One of the results of "when". `detail` is its name and its type.
     "part": Operation(_ARRAY, lambda part, _: part[1], lambda _xp, i, parts: parts[i.detail[0]]),
 }

@@ -12,7 +12,7 @@ from keras_optim.rules.graph import Graph
 from keras_optim.rules.node import Node, apply, elementwise
 from keras_optim.rules.operations import FLOATS, HALVES
 
-#: Marks the difference within `average`, whose errors are never magnified.
+#: Tags the subtraction in `average`, so that the check for cancellation skips it.
 AVERAGING = "averaging"
 
 
@@ -30,7 +30,7 @@ class Decay(NamedTuple):
         return elementwise("log1p", -self.complement)
 
     def bias(self, count: Any) -> Node:
-        """`1 − βᵗ`: the weight that an average from zero has gathered after `count` updates."""
+        """The bias correction `1 − βᵗ`, where `t` is `count`."""
         return -expm1(count * self.log())
 
 
@@ -119,7 +119,7 @@ def sum(x: Node, axis: int | tuple[int, ...] | None = None) -> Node:
 
 
 def mean(x: Node, axis: int | tuple[int, ...] | None = None) -> Node:
-    """Like `sum`."""
+    """The mean of a whole tensor as a scalar, or along axes, which remain with size 1."""
     if axis is None:
         return x if x.is_scalar else sum(x) / maximum(apply("size", x), 1)
     return sum(x, axis) / max(1, math.prod(x.shape[each] for each in _from_the_end(x, axis)))
@@ -135,7 +135,7 @@ def norm(x: Node) -> Node:
 
 
 def _from_the_end(x: Node, axis: int | tuple[int, ...]) -> tuple[int, ...]:
-    """Counted so, axes stay right when weights are stacked."""
+    """The axes as negative numbers, which stay right when weights are stacked."""
     axes = (axis,) if isinstance(axis, int) else axis
     if not all(-x.ndim <= each < x.ndim for each in axes):
         raise ValueError(f"a tensor of shape {x.shape} has no axis {axis}")
@@ -156,7 +156,7 @@ def identity(like: Node) -> Node:
 
 
 def eigenvectors(symmetric: Node) -> Node:
-    """As columns, by falling eigenvalue."""
+    """The eigenvectors of a symmetric matrix as columns, by descending eigenvalue."""
     return apply("eigh", _at_least_float32(symmetric))
 
 
@@ -175,7 +175,7 @@ def falling_order(row: Node) -> Node:
 
 
 def columns(matrix: Node, positions: Node) -> Node:
-    """The matrix with its columns in that order."""
+    """The matrix with its columns reordered by `positions`."""
     return apply("take", matrix, positions)
 
 

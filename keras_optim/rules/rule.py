@@ -1,4 +1,4 @@
-"""An algorithm as a value, and the methods through which a class defines one."""
+"""`Formulas`, the methods that define an optimizer, and `Rule`, which holds them for tracing."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from keras_optim.rules.matrix import Matrix
 from keras_optim.rules.node import Node, as_node
 from keras_optim.rules.operations import Shape
 
-#: A symbol for a tensor, which has a `shape`.
+#: A symbolic tensor: it has a `shape`, but no values.
 Tensor = Node
 #: One weight's state, by slot name.
 Slots = dict[str, Node]
@@ -20,11 +20,11 @@ Scalars = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """A tensor that is kept for a weight.
+    """A tensor of optimizer state for one weight, such as Adam's first moment.
 
     Args:
-        start: A number, or a function of the weight. Such a slot starts at the weight's first
-            update, and again wherever something other than the optimizer has changed the weight.
+        start: The initial value: a number, or a function of the weight. A function is applied at
+            the first update, and again wherever other code has since changed the weight.
         shape: By default the weight's.
         exact: True keeps it in full precision whatever the `state_dtype`, as a slot with a shape
             or a starting function always is.
@@ -40,9 +40,9 @@ class Slot:
 
 
 class Weight(NamedTuple):
-    """What is known of a weight before it is read.
+    """A weight's shape, its view as a matrix and its kind of device, for choosing its slots.
 
-    `layer_matrix` is how its layer sees it, even if the optimizer treats it as a vector.
+    `layer_matrix` is the matrix that its layer uses, even if the optimizer treats it as a vector.
     """
 
     shape: Shape
@@ -55,11 +55,11 @@ class Weight(NamedTuple):
 
 
 class Step:
-    """What a rule knows besides its gradient and slots, as attributes.
+    """The inputs of a rule besides its gradient and slots.
 
-    They are `count` (the number of this weight's update, from 1), `learning_rate`, each numeric
+    It has `count` (the number of this weight's update, from 1), `learning_rate`, each numeric
     option by its name, the kept scalars, the `totals`, and what `carry` and `prepare` returned.
-    Where one weight is at hand, `weight` is its value after any decoupled decay, `matrix` is its
+    In per-weight methods, `weight` is its value after any decoupled decay, `matrix` is its
     `Matrix`, `is_first` says whether it has not been updated before, and `on_accelerator`
     whether it is on another device than a CPU. The tracer makes it, from a dict of those `values`.
     """
@@ -81,7 +81,7 @@ class Update:
 
 
 class Outcome(NamedTuple):
-    """One update of one weight. `weight` is `decayed + change`, to rounding."""
+    """The result of updating one weight. `weight` is `decayed + change`, to rounding."""
 
     weight: Tensor
     #: The weight after decoupled decay alone.
@@ -92,7 +92,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """An algorithm's state and formulas. A modifier is a function from one of these to another."""
+    """An optimizer's `Formulas` as plain functions. A modifier wraps one `Rule` to make another."""
 
     name: str
     slots: Callable[[Weight], dict[str, Slot]]
@@ -129,22 +129,22 @@ class Formulas:
         return {}
 
     def totals(self, gradient: Tensor, slots: Slots, step: Step) -> dict[str, Tensor]:
-        """Tensors to sum over all weights before any moves. The later methods see the sums."""
+        """Tensors to sum over all weights before the update. Later methods see the sums."""
         return {}
 
     def carry(self, step: Step) -> Scalars:
-        """The values of the kept scalars for this update, given the last update's."""
+        """Update the scalars of `initial_scalars`. `step` has their values from the last update."""
         return {}
 
     def prepare(self, step: Step) -> Scalars:
-        """Further scalars for `rule`."""
+        """Scalars that are derived for `rule` and not kept, such as bias corrections."""
         return {}
 
     def rule(self, gradient: Tensor, slots: Slots, step: Step) -> Update:
         raise NotImplementedError(f"{type(self).__name__} must define `rule`")
 
     def rescale(self, change: Tensor, weight: Tensor, step: Step) -> Tensor:
-        """Adapt the rule's change to the weight that it is about to be added to."""
+        """Rescale the rule's change just before it is applied, as Lamb's trust ratio does."""
         return change
 
     def averaged_weight(self, slots: Slots, step: Step) -> Tensor | None:
@@ -223,7 +223,7 @@ def rule_of(formulas: Formulas, decay_mode: str) -> Rule:
 
 
 def _without_decay(change: Tensor) -> Tensor:
-    """What a rule that decays itself would change with every `weight_decay` at 0."""
+    """The change with `weight_decay` set to 0, for a rule that applies the decay itself."""
     decays = (
         node
         for node in in_order([change])

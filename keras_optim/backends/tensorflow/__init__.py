@@ -1,1 +1,1 @@
-"""TensorFlow: a kernel as an op of its own on one CPU, and plain ops elsewhere."""
+"""TensorFlow backend: our kernels as a custom op on a CPU, and TensorFlow's own ops elsewhere."""

@@ -122,6 +122,6 @@ class TensorFlowArrays(Arrays):
     ) -> Any:
         if tf.executing_eagerly():
             return if_true() if condition else if_false()
-        # A single op: inlined, as by `tf.cond`, the branch not taken costs time for each weight.
+        # Not `tf.cond`: it is inlined, and then the branch not taken costs time for each weight.
         index = tf.cast(condition, tf.int32)
         return indexed_case(index, [if_false, if_true], lower_using_switch_merge=False)

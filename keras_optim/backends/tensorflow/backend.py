@@ -84,7 +84,8 @@ class TensorFlow(Backend):
             return SparseRows(
                 indices, tf.math.unsorted_segment_sum(rows.values, positions, tf.size(indices))
             )
-        # XLA makes `unique` a loop with a trip for each index. It drops writes past the end.
+        # Under XLA, `unique` is a slow loop, so sort instead. Unused entries get an index past
+        # the end, and XLA drops writes to it.
         order, count = tf.argsort(rows.indices), tf.size(rows.indices)
         ordered = tf.gather(rows.indices, order)
         is_new = tf.concat([[False], ordered[1:] != ordered[:-1]], 0)[:count]

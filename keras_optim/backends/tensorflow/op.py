@@ -47,7 +47,7 @@ provide("misfit", _MISFIT)
 
 @c_function(3)
 def _copy(_context: int, source: int, target: int) -> int:
-    """TensorFlow calls this for a variable whose buffer is shared, before it lets us write."""
+    """Copy a variable's buffer. TensorFlow calls this before we write to one that is shared."""
     data = symbol("TF_TensorData")
     size = call(symbol("TF_TensorByteSize"), (source,))
     call(symbol("memcpy"), (call(data, (target,)), call(data, (source,)), size))
@@ -61,7 +61,7 @@ provide("copy_variable", _copy.address)
 
 @c_function(2)
 def _compute(_kernel: int, context: int) -> int:
-    """The outputs are the kernel's temporaries, flat, and last its sums."""
+    """The op's body. Its outputs are the kernel's flattened temporaries, and then its sums."""
     inputs = call(symbol("TF_NumInputs"), (context,)) & 0xFFFFFFFF
     count = inputs + (call(symbol("TF_NumOutputs"), (context,)) & 0xFFFFFFFF)
     status = call(symbol("TF_NewStatus"), (0,))
@@ -176,7 +176,7 @@ def launch(
     tensors: list[Tensor],
     output_dtypes: list[str],
 ) -> list[Tensor]:
-    """`variables` are the handles of those that are written, and `tensors` are only read."""
+    """Run a kernel as an op. It writes `variables`, given as handles, and only reads `tensors`."""
     made = [*map(tf.as_dtype, output_dtypes), settings.dtype]
     inputs = {"schedule": tf.constant(schedule), "settings": settings}
     if not tf.executing_eagerly():
@@ -193,7 +193,7 @@ def launch(
 
 
 def check() -> None:
-    """Raise unless TensorFlow runs the op as it expects to be run."""
+    """Run the op on a small example, and raise `KernelError` if the result is wrong."""
     settings, start, schedule = kernel.trial_launch()
     with eager_context.eager_mode():
         weight = tf.raw_ops.VarHandleOp(

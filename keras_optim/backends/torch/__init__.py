@@ -1,1 +1,1 @@
-"""PyTorch. Settings live on the host, so an eager step never waits for the device."""
+"""PyTorch backend. Hyperparameters stay on the CPU, so an eager step never waits for a GPU."""

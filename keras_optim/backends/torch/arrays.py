@@ -22,7 +22,7 @@ _WITHOUT_FACTORISATIONS = ("mps",)
 
 
 class TorchArrays(Arrays):
-    """Everything is made on one device, since many operations refuse a mix."""
+    """Array operations that create every tensor on one device, since PyTorch refuses a mix."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(torch)
@@ -72,7 +72,7 @@ class TorchArrays(Arrays):
         return x.sum(axes, keepdims) if axes else x
 
     def squares(self, x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> Tensor:
-        # A norm stores no squares. On a CPU it is slow across rows, and inexact for long ones.
+        # `vector_norm` needs no temporary, but on a CPU it is slow, and inexact for long rows.
         if axes and not x.is_cpu:
             return torch.linalg.vector_norm(x, 2, axes, keepdims).square()
         return super().squares(x, axes, keepdims)
@@ -131,7 +131,7 @@ class TorchArrays(Arrays):
 
 @contextlib.contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
-    """A script may have allowed TF32, bfloat16 or autocast for its model's products."""
+    """Turn off TF32, bfloat16 matmuls and autocast, which the user may have on for the model."""
     flags = torch.backends.mkldnn.matmul if device.type == "cpu" else torch.backends.cuda.matmul
     with contextlib.ExitStack() as stack:
         if (before := flags.fp32_precision) not in ("none", "ieee"):

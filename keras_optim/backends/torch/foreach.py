@@ -1,6 +1,7 @@
-"""A flat graph in PyTorch's `_foreach` calls, each of which serves all weights of a job.
+"""Runs an elementwise graph with PyTorch's `_foreach` calls, each on all weights of a job.
 
-This is the portable way for eager steps, as on Apple's GPUs or without Triton.
+Eager steps use these operations of PyTorch's own where our kernels can't run, as on Apple's GPUs or
+without Triton.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from keras_optim.rules.graph import Graph, in_order, substitute
 from keras_optim.rules.node import Node
 from keras_optim.rules.operations import OPERATIONS, Category
 
-#: The elements that `_foreach` calls work on at a time, which bounds their scratch memory.
+#: The most elements that `_foreach` calls work on at a time, which bounds their scratch memory.
 _PORTION = 1 << 26
 _NAMES = {
     "add": "add",
@@ -30,7 +31,7 @@ _NAMES = {
     "maximum": "maximum",
     "minimum": "minimum",
 }
-#: Below this many elements, a call of its own costs a tensor more than a copy into a stack.
+#: Tensors with fewer elements are stacked, since the copy costs less than a call for each.
 _SMALL = 1 << 18
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 
@@ -38,7 +39,7 @@ _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 class Tensors(list[Tensor]):
     """A tensor for each weight, as opposed to a scalar for each."""
 
-    #: Whether nothing but this run refers to them.
+    #: Whether they are temporaries, which may be overwritten.
     is_scratch = False
 
 
@@ -126,7 +127,7 @@ def _simplified(graph: Graph, known: Mapping[str, bool]) -> Graph:
 
 
 class _Foreach:
-    """Computes in a variable's own memory wherever its old value is not needed any more."""
+    """Runs a graph, and computes in place wherever a variable's old value is no longer needed."""
 
     def __init__(self, graph: Graph, number_dtype: str) -> None:
         self._program = Program(graph, number_dtype)
@@ -135,7 +136,7 @@ class _Foreach:
             self._in_place |= self._chain(self._program.outputs[name], name) or {}
 
     def _chain(self, position: int, name: str) -> dict[int, int] | None:
-        """The calls that turn a variable into the value at `position`, with the operand of each."""
+        """The calls that can compute `position` in place in variable `name`: {call: operand}."""
         call = self._program.calls[position]
         op = call.instruction.op
         if op == "input":
@@ -148,7 +149,7 @@ class _Foreach:
     def run(
         self, arrays: TorchArrays, tensors: TensorLists, scalars: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Outputs that are not in their variables yet are for the caller to copy."""
+        """Returns the outputs. The caller copies those that were not computed in place."""
         inputs = {**scalars, **{name: Tensors(each) for name, each in tensors.items()}}
         values: list[Any] = []
         for position, call in enumerate(self._program.calls):
@@ -234,7 +235,7 @@ def _apply(arrays: TorchArrays, call: Call, operands: Sequence[Tensor]) -> Tenso
 
 
 def _by_shape(arrays: TorchArrays, call: Call, operands: list[Any]) -> Tensors:
-    """One call for all small tensors of a shape."""
+    """Apply an elementwise operation, with one call for all small tensors of the same shape."""
     tensors = next(each for each in operands if isinstance(each, list))
     alike: dict[Any, list[int]] = {}
     for index, tensor in enumerate(tensors):

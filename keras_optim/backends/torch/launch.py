@@ -1,4 +1,4 @@
-"""What a launch on a CPU and on a GPU have in common."""
+"""The base class of kernel launches on a CPU and on a GPU."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class KernelLaunch:
     def __call__(
         self, step: Any, table: Table, temporaries: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        """Returns the stage's temporaries and results."""
+        """Launch the kernel, and return the stage's temporaries and results."""
         outputs, buffers = {}, []
         for operand in self._others:
             if operand.is_written:
@@ -42,5 +42,5 @@ class KernelLaunch:
         return outputs
 
     def _launch(self, step: Any, table: Table, others: list[int]) -> tuple[Tensor, ...]:
-        """Returns a vector over the weights for each result."""
+        """Call the kernel. Returns a vector for each result, with one entry for each weight."""
         raise NotImplementedError

@@ -13,11 +13,11 @@ from keras_optim.backends.job import Job, JobList, Table, Way
 from keras_optim.backends.torch import memory, on_cpu, on_gpu
 from keras_optim.lowering.lowered import Stage
 
-PORTABLE = "PyTorch's operations"
+_OWN_OPERATIONS = "PyTorch's operations"
 
 
 class BoundJob:
-    """A job together with the current addresses of its variables."""
+    """A job's kernel launches for its variables' current addresses, or why it can't use kernels."""
 
     def __init__(self, job: Job) -> None:
         lowered, first = job.lowered, job.weights[0]._value
@@ -48,7 +48,7 @@ class BoundJob:
             reason = (
                 on_gpu.why_not(lowered, self.device) if has_triton else cpu_kernels.why_not(lowered)
             )
-        self.way = Way(PORTABLE, reason)
+        self.way = Way(_OWN_OPERATIONS, reason)
         if not reason:
             self.way = Way(on_gpu.NAME if has_triton else cpu_kernels.NAME)
             kind = on_gpu.GpuLaunch if has_triton else on_cpu.CpuLaunch
@@ -104,7 +104,7 @@ class Launcher:
 
 
 class StepGradients(list[Any]):
-    """The gradients of one step, with all that its launches need of them."""
+    """One step's gradients, with the addresses and uploads that its kernel launches need."""
 
     bound: dict[Job, BoundJob]
     addresses: np.ndarray

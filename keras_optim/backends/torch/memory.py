@@ -1,4 +1,4 @@
-"""Which tensors a kernel may be given by address. Raw memory is checked on every step."""
+"""Checks, made on every step, that tensors are safe to pass to a kernel as raw pointers."""
 
 import functools
 from array import array
@@ -21,7 +21,7 @@ def _dispatch_keys(device: torch.device) -> int:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether the tensor's values are plainly in its memory: no subclass, lazy sign or the like.
+    """Whether it is a plain dense tensor, whose values can be read straight from its memory.
 
     That rules out subclasses, as of sharded tensors, and whatever PyTorch marks with a further
     dispatch key: sparse, lazily negated, functorch-wrapped and memoryless zero tensors.
@@ -56,13 +56,13 @@ def overlap(tensors: Sequence[Tensor]) -> bool:
 
 
 class CheckedGradients(list[Tensor]):
-    """Gradients that are all ordinary and packed, and apart from the weights' memory."""
+    """Gradients that are plain, contiguous tensors, and share no memory with any weight."""
 
     addresses: "array[int]"
 
 
 class GradientGuard:
-    """A fast check that gradients have the same layout as these, which needed no change."""
+    """A fast check that gradients have the same layout as those of an earlier step."""
 
     def __init__(self, gradients: list[Tensor], weights: list[Tensor]) -> None:
         self._guards = guards_of(gradients)

@@ -24,7 +24,7 @@ NAME = "Triton kernels"
 
 
 def serves(device: torch.device) -> bool:
-    """ROCm's devices are called "cuda" too. Triton's interpreter runs kernels on a CPU."""
+    """Whether Triton runs on the device: "cuda", which includes ROCm, or a CPU if interpreted."""
     return device.type == ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
 
 
@@ -43,7 +43,7 @@ def _module() -> Any:
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, in its current stream."""
+    """Make the GPU current, since Triton launches on the current device and stream."""
     return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -140,7 +140,7 @@ class GpuLaunch(KernelLaunch):
 
 
 class Upload:
-    """The one copy that a step makes to a device: each launch's gradient addresses and settings."""
+    """One host-to-device copy per step, with each launch's gradient addresses and settings."""
 
     def __init__(self, launches: list[GpuLaunch]) -> None:
         self.device = launches[0].device

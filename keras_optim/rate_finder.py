@@ -15,7 +15,7 @@ import numpy as np
 from keras_optim import checks, extras
 from keras_optim.interop import keras_internals
 
-#: The sweep stops once the smoothed loss is this many times its range so far above its start.
+#: The sweep stops when the loss exceeds its starting value by this many times its range so far.
 _BLOW_UP = 2.0
 #: Batch losses are averaged over about this share of a decade of rates on each side.
 _SMOOTHING = 0.25
@@ -25,13 +25,13 @@ _MARGIN = 10.0
 _MOST_DOUBLINGS = 6
 #: A whole run does best at about this share of the rate that is best in a short trial.
 _FOR_A_WHOLE_RUN = 0.55
-#: Every trial trains on the same batches. No more of their numbers than this are kept.
+#: Every trial trains on the same cached batches. The cache holds at most this many elements.
 _MOST_KEPT = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
 class RateSweep:
-    """The rate and the training loss of each step, and the rate to start from."""
+    """The learning rate and training loss at each step of the sweep, and the suggested rate."""
 
     rates: np.ndarray
     losses: np.ndarray
@@ -71,8 +71,8 @@ def find_learning_rate(
 ) -> RateSweep:
     """Suggest a learning rate.
 
-    It trains with a rising rate until the loss blows up. A rising rate acts as a warm-up, and
-    shows rates as safe that are not. So a few trials at constant rates then decide.
+    It trains with a rising rate until the loss blows up. That acts as a warm-up, which makes high
+    rates look safer than they are. So a few short trials at constant rates then decide.
 
     It uses a fresh copy of the model's optimizer, without any schedule. The model, its optimizer
     and the random generators are left exactly as they were.
@@ -233,7 +233,7 @@ def _has_blown_up(losses: list[float], width: float) -> bool:
 
 
 def _checked(rates: np.ndarray, losses: np.ndarray, width: float, has_blown_up: bool) -> np.ndarray:
-    """The smoothed losses, if they fell at some rate."""
+    """The smoothed losses. Raises a `ValueError` if the loss never fell."""
     if len(losses) < 3:
         raise ValueError(
             "The loss is not finite from the start. Check the data, or lower `start_rate`."

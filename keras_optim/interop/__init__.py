@@ -1,4 +1,4 @@
-"""Working with other optimizers than ours: converting, measuring, and what Keras keeps private."""
+"""Converting and measuring other libraries' optimizers, and access to Keras' private API."""
 
 # Importing Keras loads our optimizers, which must not find a module here half-initialised.
 import keras  # noqa: F401

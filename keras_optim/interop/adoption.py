@@ -15,7 +15,7 @@ from keras_optim.step import averaging
 
 
 def value_key(name: str) -> str:
-    """Our key for a piece of another library's state, which is a slot or one of two others."""
+    """Our key for a named piece of state: a slot, the accumulated gradient or the weight's EMA."""
     return name if name in (SUM, AVERAGE) else slot_key(name)
 
 

@@ -35,7 +35,7 @@ Snapshot = dict[int, Tensor]
 
 
 class Inspector:
-    """Reads one optimizer that is not a wrapper.
+    """Measures the moments and the last update of one optimizer, which must not be a wrapper.
 
     A reading is a vector: the `_FIELDS`, each weight's squared change, and its squared norm. Our
     optimizers measure the last two in their step. For Keras', the change is the difference from a
@@ -77,7 +77,7 @@ class Inspector:
         return float(source())
 
     def snapshot(self, weights: Sequence[Variable]) -> Snapshot:
-        """Call this before a single update, with the model's weights. It may not be built yet."""
+        """Copy the weights before an update. `weights` is used if the optimizer is not built."""
         weights = self.weights if self.optimizer.built else weights
         overwrites = self.optimizer.use_ema and self.optimizer.ema_overwrite_frequency
         if self.engine or overwrites or any(weight.constraint for weight in weights):
@@ -97,7 +97,7 @@ class Inspector:
         return self._compiled(starts, np.array(rate, "float32"))
 
     def read(self, starts: list[Tensor] | None, rate: Tensor) -> Tensor:
-        """This runs on the device, and may be compiled."""
+        """Compute a reading on the device. `starts` has the weights from before the update."""
         count = len(self.weights)
         if self.engine:
             stepper = self.engine.built_stepper()
@@ -180,6 +180,6 @@ def _value(variable: Variable) -> Tensor:
 
 
 def _squares(tensors: list[Tensor]) -> Tensor:
-    """A vector with the squared norm of each."""
+    """A vector with each tensor's squared L2 norm."""
     sums = (backend.arrays.squares(x, tuple(range(len(x.shape)))) for x in tensors)
     return keras.ops.stack([keras.ops.cast(each, "float32") for each in sums])

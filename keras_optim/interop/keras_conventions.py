@@ -61,7 +61,7 @@ def refuse_differences(algorithm: str, ours: Optimizer, weights: list[Variable])
 
 
 def rewrapped(wrapper: keras.Optimizer, convert: Convert) -> keras.Optimizer | None:
-    """The same wrapper, in the same state, around converted optimizers. None for no wrapper."""
+    """A copy of a wrapper and its state, around converted optimizers. None if it is no wrapper."""
     if isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
         inner = [wrapper.inner_optimizer]
         target = keras.optimizers.LossScaleOptimizer(

@@ -11,7 +11,7 @@ from keras_optim.interop import adoption, keras_conventions, keras_internals
 
 
 def from_keras(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """Return an optimizer of ours that continues exactly where Keras' stands.
+    """Return the keras-optim equivalent of a Keras optimizer, with the same options and state.
 
     The original is left as it is. A `LossScaleOptimizer` or `MultiOptimizer` comes back as the
     same wrapper around ours. What can't be converted exactly raises a `ValueError`.
@@ -59,7 +59,7 @@ def _learning_rate(optimizer: keras.Optimizer) -> Any:
     if isinstance(source, keras.Variable):
         return float(source.numpy())
     if steps and isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-        # Keras asks the schedule about the update's last micro-batch.
+        # Keras evaluates the schedule at the update's last micro-batch.
         return schedules.Recount(source, times=steps, offset=steps - 1)
     return source
 

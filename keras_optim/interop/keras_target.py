@@ -33,7 +33,7 @@ _SMALL_EPSILON = 1e-7
 
 
 def to_keras(optimizer: keras.Optimizer, tolerance: float = 1e-4) -> keras.Optimizer:
-    """Return Keras' own optimizer, which continues where ours stands.
+    """Return the equivalent `keras.optimizers` optimizer, with the same options and state.
 
     Ours is left as it is. A wrapper comes back as the same wrapper. What Keras can't compute
     raises a `ValueError` that names it.
@@ -110,7 +110,7 @@ def _check_options(algorithm: str, config: dict[str, Any]) -> None:
 
 
 def _epsilon(optimizer: Optimizer, algorithm: str, tolerance: float) -> float:
-    """The ε that comes closest in Keras' place for it."""
+    """The ε for Keras' formula that best matches ours. Raises if the steps would differ."""
     default = BY_NAME[algorithm.lower()]().option("epsilon_placement")
     theirs = keras_conventions.OPTIONS.get(algorithm, {}).get("epsilon_placement", default)
     ours, epsilon = optimizer.option("epsilon_placement"), optimizer.option("epsilon")
@@ -136,7 +136,7 @@ def _epsilon(optimizer: Optimizer, algorithm: str, tolerance: float) -> float:
 
 
 def _drift(optimizer: Optimizer, placement: str, epsilon: float, updates: int) -> float:
-    """The mean share by which Keras' divisor differs from ours, over elements with a gradient."""
+    """The mean relative difference of Keras' denominator from ours, where there was a gradient."""
     assert optimizer.engine.stepper is not None
     beta = getattr(optimizer, "beta_2", getattr(optimizer, "adam_beta_2", 0.0))
     root, total, count = math.sqrt(1 - beta ** (updates + 1)), 0.0, 0
@@ -163,7 +163,7 @@ def _learning_rate(optimizer: Optimizer, config: dict[str, Any]) -> Any:
     is_schedule = isinstance(source, LearningRateSchedule)
     if "learning_rate_scale" in config or (not is_schedule and takes_step(source)):
         source, is_schedule = schedules.scaled(source, config.get("learning_rate_scale", 1.0)), True
-    # Keras asks its schedule about micro-batches.
+    # Keras' schedules count micro-batches, and ours count updates.
     return schedules.Recount(source, per=steps) if steps and is_schedule else source
 
 

@@ -59,7 +59,7 @@ def from_torch(optimizer: Any, variables: Sequence[Any] | None = None) -> Optimi
         optimizer: It is left as it is.
         variables: The Keras weights that match its parameters, in the order of its
             `param_groups`. Frozen ones may be left out. With them, the groups, the step counts
-            and the slots come along. Kernels may be in Keras' layout for dense, convolutional
+            and the slots are copied too. Kernels may be in Keras' layout for dense, convolutional
             and depthwise layers.
 
     What can't be converted exactly raises a `ValueError`.
@@ -71,7 +71,7 @@ def from_torch(optimizer: Any, variables: Sequence[Any] | None = None) -> Optimi
             f"{', '.join(_SLOTS)}, and no subclasses."
         )
     groups = [_settings(group) for group in optimizer.param_groups]
-    # The first has every slot that another needs, and a rate that the others are multiples of.
+    # The base group needs every slot that any group does. Other rates become multiples of its rate.
     base = max(groups, key=lambda group: (bool(group.get("momentum")), group["learning_rate"]))
     decaying = next((group for group in groups if group["weight_decay"]), base)
     base = base | {"weight_decay_mode": decaying["weight_decay_mode"]}
@@ -146,7 +146,7 @@ def _differences(group: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    """One of the `param_groups`, in our arguments."""
+    """Translate one of the `param_groups` to our constructor's arguments."""
     for name in filter(group.get, _REFUSED):
         raise ValueError(f"Can't convert an optimizer with `{name}`: {_REFUSED[name]}.")
     arguments = {new: float(group[old]) for old, new in _RENAMED.items() if old in group}

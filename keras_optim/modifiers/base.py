@@ -62,7 +62,7 @@ class Modifier(ModifierFormulas, Optimizer):
 
     def finish_construction(self) -> None:
         super().finish_construction()
-        self.engine.sample()  # A pair that has no meaning is refused here.
+        self.engine.sample()  # Traces the rule, so that an invalid combination raises now.
         if (original := self.__dict__.pop("_original").optimizer).built:
             adoption.continue_from(self, original)
 
@@ -102,7 +102,7 @@ class Modifier(ModifierFormulas, Optimizer):
         return twin
 
     def wrapped(self) -> Optimizer:
-        """For the rest of this package: the wrapped optimizer's formulas, without its state."""
+        """The wrapped optimizer, for its formulas only: it holds no state. For internal use."""
         return self._wrapped.optimizer
 
     def __getattr__(self, name: str) -> Any:
@@ -142,7 +142,7 @@ class Modifier(ModifierFormulas, Optimizer):
         return self.wrapped().plain_arguments() | super().plain_arguments()
 
     def wrapped_classes(self) -> list[dict[str, Any]]:
-        """Those within it, outermost first, as Keras names them in a config."""
+        """The classes of the wrapped optimizers, outermost first, in Keras' config format."""
         cls, inner = type(self.wrapped()), self.wrapped()
         names = {
             "class_name": cls.__name__,
@@ -152,7 +152,7 @@ class Modifier(ModifierFormulas, Optimizer):
         return [{"module": cls.__module__, **names}, *within]
 
     def get_config(self) -> dict[str, Any]:
-        """All options stand side by side, as they do on the optimizer."""
+        """One flat config with the options of this modifier and of all that it wraps."""
         return super().get_config() | {"wraps": self.wrapped_classes()}
 
     @classmethod

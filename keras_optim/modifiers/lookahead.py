@@ -4,7 +4,7 @@ from keras_optim.rules.rule import Slot, Slots, Step, Tensor, Update
 
 
 class Lookahead(Modifier):
-    """Every few updates, goes part of the way back to where they began (Zhang et al., 2019).
+    """Every few updates, pulls the weights back towards a slow copy (Zhang et al., 2019).
 
         w ← w + Δ                                Δ is the wrapped optimizer's change
         s ← s + α·(w − s), then w ← s            slot `slow_weight`, α = `slow_step_size`

@@ -25,7 +25,7 @@ class SWA(Modifier):
         return {"snapshots": 0.0}
 
     def carry(self, step: Step) -> Scalars:
-        # A weight joins the mean when its next update begins, so after any constraint.
+        # A weight is added to the mean at its next update, when any constraint has been applied.
         since = step.count - 1 - self.start_averaging
         joins = (since > 0) & (since % self.average_period == 0)
         return {"joins": joins, "snapshots": step.snapshots + ops.where(joins, 1.0, 0.0)}

@@ -5,7 +5,7 @@ from keras_optim.rules.rule import Slots, Step, Tensor, Update
 
 
 class Adadelta(Optimizer):
-    """Gives each step the size of the recent ones (Zeiler, 2012).
+    """Scales the gradient by the RMS of recent updates over that of gradients (Zeiler, 2012).
 
         s ← ρ·s + (1−ρ)·g²        slot `second_moment`
         Δ = g·√(d + ε) / √(s + ε)

@@ -7,7 +7,7 @@ from keras_optim.rules.rule import Slot, Slots, Step, Tensor, Update, Weight
 
 
 class Adafactor(MatrixOptimizer):
-    """Keeps a matrix's second moment as a row and a column (Shazeer and Stern, 2018).
+    """Factors a matrix's second moment into a row and a column (Shazeer and Stern, 2018).
 
         βₜ = 1 − t^`beta_2_decay`                q = g² + ε₁
         R ← βₜ·R + (1−βₜ)·(q's row means)        slot `row_moment`; C likewise, `column_moment`

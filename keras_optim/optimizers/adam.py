@@ -7,8 +7,8 @@ from keras_optim.rules.rule import Scalars, Slots, Step, Tensor, Update
 
 
 def corrections(step: Step, beta_1: ops.Decay, beta_2: ops.Decay, count: Any) -> Scalars:
-    """`c = 1 − βᵗ` for a moment that is corrected, and else 1. One graph serves every mode."""
-    first, second = step.bias_correction
+    """The bias corrections: `c = 1 − βᵗ` for a moment that is corrected, and else 1."""
+    first, second = step.bias_correction  # Each is 0 or 1, so one graph serves every mode.
     return {
         "first_correction": first * beta_1.bias(count) + (1 - first),
         "second_correction": second * beta_2.bias(count) + (1 - second),
@@ -16,7 +16,7 @@ def corrections(step: Step, beta_1: ops.Decay, beta_2: ops.Decay, count: Any) ->
 
 
 def adam_change(rate: Any, m: Tensor, v: Tensor, step: Step, placement: str) -> Tensor:
-    """`−η·(m/c₁) / D(v/c₂)`, with both corrections moved from the tensors onto η and ε."""
+    """Adam's step `−η·(m/c₁) / (√(v/c₂) + ε)`. The corrections are folded into η and ε."""
     root = ops.sqrt(step.second_correction)
     scale = {"outside": root, "inside": step.second_correction, "uncorrected": 1.0}[placement]
     size = rate * root / step.first_correction
@@ -52,7 +52,7 @@ class AdamFamily(Optimizer):
 
 
 class Adam(AdamFamily):
-    """Averages the gradient and its square, and corrects both for starting at zero.
+    """Keeps moving averages of the gradient and its square, with bias correction.
 
         m ← β₁·m + (1−β₁)·g       slot `first_moment`
         v ← β₂·v + (1−β₂)·g²      slot `second_moment`

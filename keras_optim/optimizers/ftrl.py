@@ -7,7 +7,7 @@ from keras_optim.rules.rule import Slot, Slots, Step, Tensor, Update
 
 
 class Ftrl(Optimizer):
-    """Follows the regularised leader, which gives exact zeros under L1 (McMahan et al., 2013).
+    """Follow-the-regularised-leader, which gives exact zeros under L1 (McMahan et al., 2013).
 
         n′ = n + g²                              slot `accumulator`, p = −`learning_rate_power`
         z ← z + g + 2·λₛ·w − (n′ᵖ − nᵖ)·w / η    slot `linear`
@@ -31,7 +31,7 @@ class Ftrl(Optimizer):
     beta = options.number(default=0.0)
 
     def initial_slots(self) -> dict[str, Slot]:
-        # Both stay exact, since any rounding of theirs would be the weight's.
+        # Both keep full precision, since the weight is computed directly from them.
         return {
             "accumulator": Slot(self.initial_accumulator_value, exact=True),
             "linear": Slot(exact=True),

@@ -79,8 +79,8 @@ class Muon(MatrixOptimizer):
         halves = step.on_accelerator and wide == "float32"
         x = ops.cast(x / (norm + epsilon), self.ns_dtype or ("float16" if halves else wide))
         short, long = sorted(x.shape[-2:])
-        # Steps on the Gram matrix spare products with the long side. Rounding grows if many
-        # are taken in a row, most of all at the start.
+        # Iterating on the small Gram matrix saves large matmuls. Rounding errors grow with the
+        # number of such steps in a row, most of all at the start.
         left, at_once = self.ns_steps, 2
         while left:
             count = min(left, at_once) if long > 1.5 * short else 1
@@ -88,7 +88,7 @@ class Muon(MatrixOptimizer):
         return ops.cast(x, wide)
 
     def _iterated(self, x: Tensor, count: int) -> Tensor:
-        """`count` steps `X ← P·X`, where `P = a·I + b·A + c·A²` and the next `A` is `P·A·P`."""
+        """`count` Newton–Schulz steps: `P = a·I + b·A + c·A²`, `X ← P·X`, `A ← P·A·P`."""
         a, is_wide = self.muon_a, x.shape[-2] <= x.shape[-1]
         gram = x @ x.T if is_wide else x.T @ x
         # `part` is P without its a·I.

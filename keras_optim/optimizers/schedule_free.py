@@ -7,7 +7,7 @@ from keras_optim.rules.rule import Scalars, Slot, Slots, Step, Tensor, Update
 
 
 class ScheduleFreeAdamW(Optimizer):
-    """AdamW that averages its weights in place of a schedule's decay (Defazio et al., 2024).
+    """AdamW with weight averaging instead of a decaying learning rate (Defazio et al., 2024).
 
         v ← β₂·v + (1−β₂)·g²                     slot `second_moment`
         z ← z − ηₜ·[g / (√(v/c₂) + ε) + λ·y]     slot `fast_weight`

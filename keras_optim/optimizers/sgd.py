@@ -6,7 +6,7 @@ from keras_optim.rules.rule import Slots, Step, Tensor, Update
 def momentum_update(
     direction: Tensor, slots: Slots, step: Step, placement: str, nesterov: bool = False
 ) -> Update:
-    """Descend along `direction`, through the velocity if there is one."""
+    """An SGD step along `direction`, with momentum if there is a `velocity` slot."""
     rate = step.learning_rate
     if "velocity" not in slots:
         return Update(-rate * direction)

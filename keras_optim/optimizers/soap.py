@@ -83,7 +83,7 @@ def _first_bases(sides: list[str], **slots: Any) -> Slots:
 
 
 def _next_bases(sides: list[str], **slots: Any) -> Slots:
-    """`v` is sorted with the basis, and `m` is carried into it."""
+    """Update the bases by one power iteration. `v` is reordered and `m` rotated to match."""
     bases, v = {}, slots["second_moment"]
     for side in sides:
         basis = slots[f"{side}_basis"]

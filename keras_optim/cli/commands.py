@@ -53,11 +53,8 @@ def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
     terminal.show(result)
     print(f"\nFigure:  {result.figure_path}")
     print(f"Report:  {pages.command(result, 'report')}")
-    mlflow = (
-        pages.command(result, "ui")
-        if pages.needs_ui(result)
-        else next(iter(result.links().values()))
-    )
+    has_own_pages = uris.has_own_pages(result.records.store.address)
+    mlflow = next(iter(result.links().values())) if has_own_pages else pages.command(result, "ui")
     print(f"MLflow:  {mlflow}")
     return 1 if result.failures else 0
 

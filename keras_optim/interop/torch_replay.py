@@ -90,7 +90,7 @@ class Replay:
             return recording(*leaves)
 
     def _record(self, batch: Any, leaves: list[Any]) -> Any:
-        """None for a step that reads a tensor's value in Python."""
+        """Trace the step with `make_fx`. None if it reads a tensor's value in Python."""
         model = self._model
         # Recording takes a real step, which must leave no trace.
         changing = [*model.non_trainable_variables, *model.metrics_variables]
@@ -112,7 +112,7 @@ class Replay:
         return graph.forward
 
 
-# A recording can't hold a generator. So this operation marks where Keras would seed one.
+# `make_fx` can't trace a generator on PyTorch 2.11, so this no-op marks where Keras seeds one.
 torch.library.define("keras_optim::seed", "(Tensor seed) -> ()")
 torch.library.impl("keras_optim::seed", "default", lambda seed: None)
 

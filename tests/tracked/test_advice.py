@@ -56,8 +56,12 @@ def study_of(store, losses):
             "Its val_loss was 0.99 lower than that of 'base'. 'erratic' was 0.31 lower, which is "
             "within noise.",
         ),
+        (
+            {"base": [2, 4, 6], "good": [1.1, 3.3, 5.2], "bad": [2.3, 4.3, 6.3]},
+            "Use 'good' at a rate of 1e-1. Its val_loss was 0.8 lower than that of 'base'.",
+        ),
     ],
-    ids=["noise", "clear", "one seed", "tie", "unproven leader"],
+    ids=["noise", "clear", "one seed", "tie", "unproven leader", "a loser is no doubt"],
 )
 def test_the_advice_follows_what_is_shown_and_starts_with_its_doubt(store, losses, advice):
     assert studies.Result(study_of(store, losses)).advice == advice

@@ -155,7 +155,7 @@ def test_the_links_that_ui_prints_show_the_curves(store, known):
                 page = opened(verdict)
                 page.get_by_text("Show more").click()
                 page.get_by_text(f"'{HOSTILE}' is better than 'base'").wait_for()
-                page.wait_for_function("document.querySelector('[src*=figure]')?.naturalWidth")
+                page.wait_for_function("document.querySelector('[src*=preview]')?.naturalWidth")
 
                 drawn = {each["marker"]["color"]: each["y"] for each in first_chart(curves)}
                 assert drawn.keys() == set(colours.PALETTE[:6])

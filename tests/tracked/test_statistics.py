@@ -197,8 +197,9 @@ def settled(looks, difference):
 
 @every_world
 def test_looking_again_and_again_does_not_raise_the_error_rate(world):
-    share, _ = settled(simulate_adding_seeds(world)[0], 0.0)
-    print(world, f"called different {share:.1%}")
+    looks, fixed = simulate_adding_seeds(world)
+    share, _ = settled(looks, 0.0)
+    print(world, f"called different {share:.1%}, and with ten seeds {called_different(fixed):.1%}")
     assert share <= 0.075
 
 
@@ -230,11 +231,13 @@ def test_adding_seeds_takes_fewer_runs_than_ten_fixed_seeds(world):
     assert runs < 0.8
 
 
-less_search = pytest.mark.xfail(strict=True, reason="Ten fixed seeds search with two, not one.")
+few_studies = pytest.mark.xfail(
+    REPEATS == 400, strict=True, reason="These 400 studies give 72%, where 2,000 give 79%."
+)
 
 
 @pytest.mark.parametrize(
-    "world", [pytest.param(w, marks=[less_search] * (w == "rough")) for w in WORLDS]
+    "world", [pytest.param(w, marks=[few_studies] * (w == "rough")) for w in WORLDS]
 )
 def test_adding_seeds_finds_what_ten_fixed_seeds_find(world):
     assert power_and_runs(world)[0] > 0.76  # The fixed seeds' share is known to within about 0.03.

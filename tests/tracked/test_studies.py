@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 import pathlib
 import types
@@ -47,7 +48,7 @@ def test_controls_sweeps_and_what_is_stored(store):
     keys = ("bias_correction", "beta_2", "learning_rate", "seed")
     assert [params[key] for key in keys] == ["first", "0.99", "0.05", "1"]
     verdict = result.links()["Verdict"].split("runs/")[1][:32]
-    assert [each.path for each in store.client.list_artifacts(verdict)] == ["figure.png"]
+    assert {x.path for x in store.client.list_artifacts(verdict)} == {"figure.png", "preview.png"}
     assert result.figure_path.stat().st_size > 10_000
     pd.testing.assert_frame_equal(studies.load(result.design.study[:6]).table, table)
 
@@ -196,6 +197,8 @@ def test_any_change_makes_another_study_and_no_change_the_same():
             for kind in (
                 Slotted,
                 range,
+                lambda n: functools.partial(pow, n),
+                lambda n: functools.update_wrapper(functools.partial(penalised, n), penalised),
                 lambda n: pd.Series([n]),
                 lambda n: pathlib.Path(str(n)),
                 lambda n: types.SimpleNamespace(sizes=[n]),

@@ -13,26 +13,27 @@ from keras_optim.studies.plan.design import Design, rate_text
 class Recommendation(NamedTuple):
     arm: str
     reference: str
-    #: Every other arm against the recommended one, from the best on validation to the worst.
+    #: Each arm that is not worse than the reference, against the recommended one. The best first.
     others: dict[str, Comparison]
 
 
 def recommend(design: Design, ranked: list[str], compare: Callable) -> Recommendation:
     """`ranked` holds the arms that have a result, the best on validation first."""
     reference = next(name for name in design.arms if name in ranked)
-    better = (a for a in ranked if a != reference and compare(a, reference).outcome == "better")
-    arm = next(better, reference)
+    outcomes = {arm: compare(arm, reference).outcome for arm in ranked if arm != reference}
+    arm = next((arm for arm, outcome in outcomes.items() if outcome == "better"), reference)
     # Whoever tunes one optimizer asks for the tuned one. The defaults only measure its gain.
-    if design.has_one_arm and compare(ranked[0], reference).outcome != "worse":
+    if design.has_one_arm and outcomes.get(ranked[0]) != "worse":
         arm = ranked[0]
-    return Recommendation(arm, reference, {n: compare(n, arm) for n in ranked if n != arm})
+    rivals = (name for name in ranked if name != arm and outcomes.get(name) != "worse")
+    return Recommendation(arm, reference, {name: compare(name, arm) for name in rivals})
 
 
 def text(design: Design, found: Recommendation, table: pd.DataFrame) -> str:
     """The first sentence carries every doubt, since many read no further."""
     (arm, reference, others), row, sign = found, table.loc[found.arm], design.judging.sign
-    is_kept = arm == reference and reference == next(iter(design.arms))
-    first = f"{'Keep' if is_kept else 'Use'} '{arm}' at a rate of {rate_text(row.best_rate)}"
+    verb = "Keep" if arm == next(iter(design.arms)) else "Use"
+    first = f"{verb} '{arm}' at a rate of {rate_text(row.best_rate)}"
     first += f" with {row.best_setting}" * bool(row.best_setting)
     unsure = [name for name, each in others.items() if each.outcome in ("", "inconclusive")]
     equal = [name for name, each in others.items() if each.outcome == "equal"]

@@ -30,7 +30,7 @@ from keras_optim.studies.plan import sources
 from keras_optim.studies.plan.problem import Problem
 
 _LIBRARIES = (sysconfig.get_paths()["stdlib"], os.path.dirname(keras_optim.__file__) + os.sep)
-#: These libraries keep a pipeline's stages in private attributes, beside what matches the pattern.
+#: Data pipelines. Their private attributes are hashed too, except those that match `_BOOKKEEPING`.
 _PIPELINES = ("tensorflow.python.data.", "torch.utils.data.", "grain.")
 _BOOKKEEPING = re.compile("seed|graph|variant|_function$|iterator|metadata|_self_|options|^_name$")
 #: A seed generator's state is among the model's variables, and the others don't affect a result.
@@ -108,6 +108,8 @@ def _parts_of(value: Any) -> Any:
             return value.__func__, value.__self__
         case types.FunctionType():
             return _parts_of_function(value)
+        case functools.partial():
+            return value.func, value.args, value.keywords
         case property():
             return value.fget
         case keras.Operation():
@@ -141,7 +143,7 @@ def _parts_of_function(function: types.FunctionType) -> Any:
         names += (code := pending.pop()).co_names
         pending += [const for const in code.co_consts if isinstance(const, types.CodeType)]
     used = [function.__globals__[name] for name in names if name in function.__globals__]
-    # `helpers.SCALE` shows up as two names.
+    # For `helpers.SCALE`, also hash `SCALE` from the user's module `helpers`.
     own = [each for each in used if isinstance(each, types.ModuleType) and not _is_installed(each)]
     used += [vars(module)[name] for module in own for name in names if name in vars(module)]
     return function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
@@ -158,17 +160,15 @@ def _parts_of_layer(layer: keras.Operation) -> Any:
 
 def _state_of(value: Any) -> Any:
     state = getattr(value, "__dict__", {})
-    if isinstance(value, _IGNORED):
-        return None
     if isinstance(value, keras.Metric | keras.Loss):
         return {k: v for k, v in state.items() if k not in ("name", "_tracker")}
     if type(value).__module__.startswith(_PIPELINES):
         return {k: v for k, v in state.items() if not _BOOKKEEPING.search(k)}
-    if isinstance(value, Iterator):
+    if isinstance(value, _IGNORED | Iterator):
         return None
     if state:
         return _settings(state) if _is_installed(type(value)) else object.__getstate__(value)
-    with contextlib.suppress(Exception):  # A path, a date or a `partial` shows only to `pickle`.
+    with contextlib.suppress(Exception):  # A path or a date shows its content only to `pickle`.
         return [list(x) if isinstance(x, Iterator) else x for x in value.__reduce_ex__(2)[1:]]
     return None
 

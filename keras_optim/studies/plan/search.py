@@ -27,7 +27,7 @@ _FINALISTS = 2
 #: The most rates that are added each time that an arm gets more seeds.
 _MORE_RATES = 2
 _HALF_DECADE = math.sqrt(10)
-#: The widest gap in log rate that is left beside the best, and before a rate that diverged.
+#: The widest gaps in log rate: next to the best rate, and below one that diverged.
 _COARSEST, _AT_CLIFF = math.log(3.6), math.log(1.25)
 #: A parabola's vertex is not tried if it is closer to the best rate than this, in log rate.
 _CLOSEST = 0.15
@@ -108,7 +108,7 @@ def adaptive(state: SearchState, settings: int, seeds: int, start: float) -> Sea
             break
     best, *others = rate_search.ranked()
     finalists = [best, *(candidate for candidate in others if candidate not in state.stopped)]
-    # If a cliff needed extra rates, only one finalist trains, so the cost stays the same.
+    # If extra rates were tried near divergence, one finalist trains, to keep the cost level.
     has_one_finalist = state.is_hurried or len(rate_search.ranked(best.setting)) > rates + 1
     finalists = finalists[: 1 if has_one_finalist else _FINALISTS]
     yield {each: seeds for each in finalists if math.isfinite(rate_search.score(each))}
@@ -134,7 +134,7 @@ def add_seeds(state: SearchState, seeds: int, adds_rates: bool) -> Search:
 
     More seeds narrow the interval only as far as the tuning allows. So the best rate's neighbours
     get a second seed, closer rates are tried where they may gain more than the noise hides, and
-    the strongest rival catches up. Only then does the winner get the new seeds.
+    the strongest rival gets as many seeds as the best has. Only then does the winner get more.
     """
     if not (choice := tuning.choose(state.scores)):
         return
@@ -153,7 +153,7 @@ def add_seeds(state: SearchState, seeds: int, adds_rates: bool) -> Search:
     noise = _noise(state.scores, best)
     for _ in range(_MORE_RATES if adds_rates and not state.is_hurried else 0):
         curve = tuning.RateCurve.around(rate_search.ranked(best.setting)[0], state.scores)
-        # Closer to a cliff than this, some seed would fall off it.
+        # Any closer to a rate that diverged, some seeds would diverge too.
         is_at_cliff = curve.has_cliff and curve.gap(curve.best, 1) < _AT_CLIFF
         if is_at_cliff or curve.shortfall <= noise / 2:
             break
@@ -166,7 +166,7 @@ def add_seeds(state: SearchState, seeds: int, adds_rates: bool) -> Search:
 
 
 def _noise(scores: tuning.Scores, best: Candidate) -> float:
-    """How much a run's score varies, apart from what its seed does to all runs."""
+    """The standard deviation of a score, without the seed's effect that all runs share."""
     others = (x for key, x in scores.items() if key != best and 1 < len(x) <= len(scores[best]))
     spreads = [np.std(each - scores[best][: len(each)], ddof=1) for each in others]
     return statistics.median([x for x in spreads if math.isfinite(x)] or [0.0]) / math.sqrt(2)
@@ -183,7 +183,8 @@ class _RateSearch:
         self._state, self._seeds = state, seeds
 
     def score(self, candidate: Candidate) -> float:
-        return self._state.score(candidate, self._seeds)
+        has_seeds = len(self._state.scores[candidate]) >= self._seeds  # Else it can't be compared.
+        return self._state.score(candidate, self._seeds) if has_seeds else math.inf
 
     def ranked(self, setting: int | None = None) -> list[Candidate]:
         candidates = (p for p in sorted(self._state.scores) if setting in (None, p.setting))

@@ -1,4 +1,4 @@
-"""A flat run for each trial. Studies of one set-up share the runs of the arms that they share."""
+"""Stores one MLflow run for each trial. Studies of one set-up share the runs of equal arms."""
 
 import dataclasses
 import functools
@@ -160,13 +160,13 @@ class Records:
             self._stored.setdefault(tuple(json.loads(data.tags[_TRIAL_TAG])), []).append(record)
 
     def read(self) -> dict[Trial, Record]:
-        """The study's own runs. Another study may have trained to the end a run that it stopped."""
+        """This study's runs. Where it stopped a run early, another study's full run is ignored."""
         self.refresh()
         design, found = self.design, {}
         for arm, entry in design.arms.items():
             if not design.setup:
-                rates = {rate for key, rate, _ in self._stored if key == arm}
-                designs.list_format_1(design, arm, rates)
+                ended = (key for key, runs in self._stored.items() if runs[0].state != "partial")
+                designs.list_format_1(design, arm, {rate for name, rate, _ in ended if name == arm})
             for trial in (*design.trials(arm), design.step_size_trial(arm)):
                 is_stopped = trial.candidate in entry.stopped
                 for record in self._stored.get(self._key(trial), ()):
@@ -175,7 +175,7 @@ class Records:
         return found
 
     def reusable(self, trial: Trial) -> list[Record]:
-        """The trial's complete runs. Others are deleted, unless they may be training elsewhere."""
+        """The trial's complete runs. Deletes its failed runs, and this machine's partial ones."""
         records = self._stored.pop(key := self._key(trial), [])
         for record in records:
             is_ours = record.tags.get(_MACHINE_TAG) == _machine()

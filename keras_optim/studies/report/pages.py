@@ -8,6 +8,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from PIL import Image, ImageOps
+
 from keras_optim.studies.analysis.findings import Findings
 from keras_optim.studies.records.runs import JUDGED
 from keras_optim.studies.report import colours, summary
@@ -17,10 +19,6 @@ from keras_optim.tracking.store.client import DEFAULT_EXPERIMENT
 
 _VIEW_TAG = "mlflow.sharedViewState."
 _VERDICT_TAG = "keras_optim.verdict_of"
-
-
-def needs_ui(findings: Findings) -> bool:
-    return not uris.has_own_pages(findings.records.store.address)
 
 
 def command(findings: Findings, name: str, port: int | None = None) -> str:
@@ -109,7 +107,9 @@ def publish(findings: Findings, figure: bytes) -> None:
             if key := _view_key(findings, label):
                 store.client.set_experiment_tag(experiment, _VIEW_TAG + key, json.dumps(view))
         (path := Path(folder, "figure.png")).write_bytes(figure)
-        store.client.log_artifact(home, path)
+        # A description shows an image at its full size, and cuts off what does not fit.
+        ImageOps.contain(Image.open(path), (700, 7000)).save(Path(folder, "preview.png"))
+        store.client.log_artifacts(home, folder)
         store.client.set_terminated(home)
     records.tag(home, {"mlflow.note.content": _note(findings, home)})
 
@@ -123,6 +123,6 @@ def _as_text(line: str) -> str:
 
 def _note(findings: Findings, run_id: str) -> str:
     code = textwrap.indent(summary.recommended_code(findings), "    ")
-    image = f'<img src="get-artifact?path=figure.png&run_uuid={run_id}" width="480" alt="figure">'
+    image = f'<img src="get-artifact?path=preview.png&run_uuid={run_id}" alt="figure">'
     parts = [f"**{_as_text(findings.design.title)}**", _as_text(findings.advice), code]
     return "\n\n".join(filter(None, [*parts, _as_text(findings.verdict), image]))

@@ -18,8 +18,7 @@ _SPARE = 2
 
 def _knock(address: str) -> None:
     """Where nothing listens, Ray would keep trying for minutes, deaf to signals."""
-    parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
-    if parts.port:
+    if (parts := urllib.parse.urlsplit(address if "://" in address else f"//{address}")).port:
         socket.create_connection((parts.hostname, parts.port), timeout=5).close()
 
 

@@ -1,4 +1,4 @@
-"""The course of a study: tune each arm, then add seeds while a comparison is open."""
+"""Runs a study: tunes each arm, then adds seeds while a comparison is inconclusive."""
 
 import contextlib
 import itertools
@@ -62,7 +62,7 @@ class _Sweep:
             self._follow(map(self._step_sizes, arms))
 
     def _follow(self, searches: Iterable[Iterator[WantedRuns]]) -> None:
-        # Without a time limit, one process takes arm after arm, so each is compiled once.
+        # One process without a time limit finishes each arm in turn, to compile it only once.
         in_step = self._options.is_parallel or self._is_timed
         for wanted in search.together(searches) if in_step else itertools.chain(*searches):
             self._runs.get(wanted)
@@ -88,7 +88,7 @@ class _Sweep:
         else:
             yield from self._trials(arm, search.adaptive(*common, entry.start or 1.0))
             design.ran_out_of_time |= state.is_hurried
-        if not self._is_timed:  # The arm is compiled now, and may not be later.
+        if not self._is_timed:  # Measure now, while the arm is still compiled.
             yield from self._step_sizes(arm)
 
     def _add_seeds(self, arm: str, seeds: int) -> Iterator[WantedRuns]:
@@ -121,7 +121,7 @@ class _Sweep:
             state.is_hurried = not self._runs.has_time_for(needed)
 
     def _pruning_limits(self, arm: str) -> list[float]:
-        """They come from earlier rounds only, so the number of workers has no effect."""
+        """Each epoch's limit. Only earlier rounds count, so the number of workers has no effect."""
         plan, state = self._plan, self._searches[arm]
         best = min(sorted(state.scores), key=lambda each: state.score(each, 1), default=None)
         if not self._options.prune or self._design.listed_rates(arm) or best not in state.learned:

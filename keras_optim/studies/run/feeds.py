@@ -73,7 +73,7 @@ class ArrayFeed:
         return self._blocks(self._data(), rows, lambda: BLOCK)
 
     def sample(self, mismatched: bool) -> list[Any]:
-        """A few batches. `mismatched` gives each row another's target, or gives no batches."""
+        """A few batches. `mismatched` shuffles the targets, and gives [] if there are none."""
         rows = data.row_count(tensors := self._data())
         if mismatched:
             order = data.shuffled(rows, 0, 1)

@@ -19,7 +19,7 @@ from keras_optim.tracking import sampling
 from keras_optim.tracking.callback import description
 from keras_optim.tracking.store.series import Series
 
-#: How many times its starting loss a run may have after any epoch, and after the last.
+#: A run has diverged above these multiples of its starting loss: in mid-run, and at the end.
 BLOW_UP, FINAL_BLOW_UP = 1e4, 10.0
 #: About how long the steps of one call may take.
 CHUNK_SECONDS = 2.0
@@ -83,7 +83,7 @@ class TrialRun:
         return max(1, int(min(fitting, BLOCK, self._last_step - self._step)))
 
     def _call(self, hook: str, *arguments: Any, logs: dict[str, Any] | None = None) -> None:
-        """A callback that sets the rate rescales the rest of the schedule."""
+        """Call the callbacks' hook. If one sets the rate, the rest of the schedule is rescaled."""
         if self._hooks.callbacks:
             factor = float(self._arm.rate_factors.take(self._updates, mode="clip"))
             changed = self._hooks.call(hook, *arguments, logs=logs or {}, rate=self._rate * factor)
@@ -129,7 +129,7 @@ class TrialRun:
     def _end_epoch(self, epoch: int, losses: Any, sizes: Any) -> dict[str, Any]:
         judging, epoch_loss = self._design.judging, np.average(losses, weights=sizes)
         training = {"loss": epoch_loss, **self._hooks.training_logs()}
-        if epoch == 0:  # One batch alone may happen to be easy, and so may the validation.
+        if epoch == 0:  # Take the higher starting loss, since either may be low by chance.
             self._start_loss = max(self._start_loss, losses[0])
         self._call("on_test_begin")
         with self._trainer.averaged():

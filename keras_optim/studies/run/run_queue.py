@@ -42,7 +42,7 @@ class RunQueue:
 
     def close(self) -> None:
         self._writer.shutdown()
-        # If an error is on its way up already, one from the store must not hide it.
+        # An error from the store must not hide an exception that is already being raised.
         with contextlib.suppress(*() if self._design.is_complete else (TrackingError,)):
             self.records.abandon()
             if self.done:
@@ -82,7 +82,7 @@ class RunQueue:
         self._seconds_of_runs += [(time.monotonic() - began) / len(lacking) for _ in lacking]
 
     def _reuse(self, trial: Trial, limits: list[float]) -> bool:
-        """A run that was stopped early counts only if these limits would stop it too."""
+        """Use an existing run, if any. A stopped one counts only if `limits` would stop it too."""
         found = [self.done[trial]] if trial in self.done else []
         for record in found + self.records.reusable(trial):
             scores = self.records.scores(record) if record.state == "stopped" else None

@@ -1,4 +1,4 @@
-"""What a process that trains can be asked to do."""
+"""What a worker does: examine the problem, find a starting rate, and train."""
 
 import gc
 import math
@@ -77,7 +77,7 @@ class Runner:
         yield variant.models.description, variant.probe, metrics
 
     def find_start(self, name: str) -> Iterator[tuple[str, float]]:
-        """A rate of the right size in the optimizer's own units, whatever the loss's scale."""
+        """The rate at which the search starts, judged by the size of the first updates."""
         if getattr(self._plan.arms[name].classes[-1], "default_learning_rate", None) == 1:
             yield name, 1.0  # It finds the size of its steps by itself, as Prodigy does.
             return
@@ -110,7 +110,7 @@ class Runner:
         except Exception as error:
             report.state, report.error = "failed", summarize(error)
             for each in self._variants.values():
-                each.trainers.clear()  # A step that was cut off may have lost its buffers.
+                each.trainers.clear()  # A step that failed may have freed its donated buffers.
         series.close_levels()
         yield report.with_points(series.drain(), time.monotonic() - began)
 

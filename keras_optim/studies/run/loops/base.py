@@ -21,9 +21,9 @@ BLOCK = 256
 
 
 class Block(NamedTuple):
-    """Several batches: each of the first `steps` rows of `matrix` lists one batch's rows of `data`.
+    """Several batches: row `i` of `matrix` holds the indices into `data` of batch `i`.
 
-    The matrix is padded, and `steps` is an array, so one compiled program serves any number.
+    Only the first `steps` rows count, so that one compiled program serves any number of batches.
     """
 
     data: Any
@@ -46,7 +46,7 @@ class Steps(NamedTuple):
 
 
 class BaseLoop(ABC):
-    """Only callbacks need the training metrics, so only then does a step return their variables."""
+    """Compiled training and test steps. Training metrics are returned only for callbacks."""
 
     #: The model's own steps. Each takes a batch, updates the variables, and returns the logs.
     train_step: Callable[..., dict[str, Tensor]]

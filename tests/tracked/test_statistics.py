@@ -232,7 +232,7 @@ def test_adding_seeds_takes_fewer_runs_than_ten_fixed_seeds(world):
 
 
 few_studies = pytest.mark.xfail(
-    REPEATS == 400, strict=True, reason="These 400 studies give 72%, where 2,000 give 79%."
+    REPEATS == 400, strict=True, reason="These 400 studies fall just short. 2,000 give 78%."
 )
 
 

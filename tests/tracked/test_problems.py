@@ -61,7 +61,7 @@ def test_the_large_size_sees_no_token_twice_however_its_text_was_saved(tmp_path)
         problem(text.encode(), steps=1000)
 
 
-@pytest.mark.backend("tensorflow")
+@pytest.mark.backend("jax")
 @pytest.mark.parametrize("name", ["digits_classifier", "digits_vae"])
 def test_the_rate_finder_suggests_rates_that_work(store, name):
     problem = getattr(problems, name)()

@@ -17,13 +17,13 @@ _PLAIN = str | int | float | None
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """Arms × settings × rates × seeds on one problem. `dry_run=True` returns one."""
+    """A `design` on a `problem`, as `dry_run=True` returns it. `spaces` says what `arms` tune."""
 
     design: Design
     problem: Problem
     arms: dict[str, Arm]
-    #: What is tuned within each arm, in at most `budget` settings.
     spaces: dict[str, settings.Space]
+    #: The most settings that an arm tries.
     budget: int
 
     def problem_values(self, arm: str, values: Mapping[str, Any]) -> dict[str, Any]:

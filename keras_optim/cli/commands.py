@@ -53,7 +53,7 @@ def _study(command: str, options: dict[str, Any], argv: list[str]) -> int:
     terminal.show(result)
     print(f"\nFigure:  {result.figure_path}")
     print(f"Report:  {pages.command(result, 'report')}")
-    has_own_pages = uris.has_own_pages(result.records.store.address)
+    has_own_pages = result.records.store.has_own_pages
     mlflow = next(iter(result.links().values())) if has_own_pages else pages.command(result, "ui")
     print(f"MLflow:  {mlflow}")
     return 1 if result.failures else 0
@@ -96,7 +96,7 @@ def _ui(options: dict[str, Any]) -> int:
             raise
         pages = {"All runs": links.table(links.base(store.address, port), named[0].experiment_id)}
     text = "\n".join(f"{label}:\n  {link}" for label, link in pages.items())
-    if uris.has_own_pages(store.address):
+    if store.has_own_pages:
         print(text)
         return 0
 

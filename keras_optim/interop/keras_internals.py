@@ -131,7 +131,7 @@ def loss_of(model: keras.Model, x: Any, y: Any, sample_weight: Any, training: bo
 
 
 def assign_all(variables: list[Variable], values: list[Any]) -> None:
-    """Assign a compiled step's results, without the checks that cost 10 µs for each variable."""
+    """Assign a compiled step's results, without converting and checking each of them again."""
     is_traced = in_stateless_scope()
     for variable, value in zip(variables, values, strict=True):
         (variable.assign if is_traced else variable._direct_assign)(value)

@@ -75,9 +75,9 @@ def compare(
 
 def seeds_wanted(design: Design, done: Mapping[Trial, Record]) -> dict[str, int]:
     """The next number of seeds for both arms of each comparison that more seeds could settle."""
+    if not design.adds_seeds or any(done[t].state == "failed" for t in done if not t.is_brief):
+        return {}
     arms, wanted = {name: ArmRuns(design, name, done) for name in design.arms}, dict[str, int]()
-    if not design.adds_seeds or any(arm.count("failed") for arm in arms.values()):
-        return wanted
     for name in arms:
         pair = arms[name], arms[design.reference(name)]
         found = compare(design, *pair, design.judging.margin)

@@ -43,9 +43,9 @@ def _clauses(table: pd.DataFrame, edges: Mapping[str, int]) -> Iterator[str]:
             about = "about " * bool(rows["seeds_needed"].min() <= MOST_SEEDS)
             reason = reason or f"{about}{_span(rows['seeds_needed'])} seeds would settle it"
             endings = {"equal": f"to {other} to within {rows['margin'].max():.2g}"}
-            ending = (endings | {"inconclusive": f"against {other} ({reason})"}).get(outcome)
+            endings["inconclusive"] = f"against {other} ({reason})"
             verb = "is" if len(rows) == 1 else "are"
-            yield f"{quoted(rows.index)} {verb} {outcome} {ending or f'than {other}'}"
+            yield f"{quoted(rows.index)} {verb} {outcome} {endings.get(outcome, f'than {other}')}"
     if len(names := table.index[table["outcome"] == "diverged"]):
         yield f"{quoted(names)} diverged at every rate"
 

@@ -14,7 +14,7 @@ def leaves(data: Any) -> list[Any]:
 
 
 def map_arrays(function: Any, data: Any) -> Any:
-    if type(data) is tuple and all(hasattr(each, "shape") for each in data):  # Ten times as fast.
+    if type(data) is tuple and all(hasattr(each, "shape") for each in data):  # Skips `keras.tree`.
         return tuple(map(function, data))
     return keras.tree.map_structure(lambda array: None if array is None else function(array), data)
 

@@ -55,6 +55,8 @@ class Store:
         #: The URI without credentials.
         self.address = uris.redact(self.uri)
         self.database = uris.database_path(self.uri)
+        #: Whether it can be browsed without `keras-optim ui`.
+        self.has_own_pages = uris.has_own_pages(self.address)
         self._has_files: bool | None = None
         self.limits = Limits.of(self.uri)
         self.workspace = mlflow_internals.workspace()
